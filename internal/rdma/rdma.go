@@ -37,6 +37,8 @@ type Provider interface {
 // Listener is an open port.
 type Listener interface {
 	Address() netip.AddrPort
+	// HoldsTCPPort reports that the TCP port of the same number is taken too, as it is on iWARP.
+	HoldsTCPPort() bool
 	Close()
 }
 
@@ -170,6 +172,7 @@ type Completion struct {
 	Length       uint32 // of a received message, or of the WRITE that carried an immediate
 	Immediate    uint32
 	HasImmediate bool
+	Written      bool // the receive was consumed by a WRITE with immediate, and its buffer is untouched
 	Status       Status
 	// Message, if not nil, holds the received bytes in place of the posted buffer. It is valid until the
 	// consumer returns to the loop or the provider.
@@ -208,8 +211,8 @@ type CQ interface {
 	Close()
 }
 
-// Receiver is a queue of receive buffers. Posts take effect when the running handler returns, in order
-// and before any send posted by that handler.
+// Receiver is a queue of receive buffers. A posted buffer stays untouched until the running handler returns,
+// and is in place before any send leaves that the handler posted after it.
 type Receiver interface {
 	PostReceive(id uint64, buffer Local)
 }

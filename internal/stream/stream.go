@@ -28,8 +28,6 @@ type Receiver interface {
 	Receive(p []byte) int
 	// Placed says that the destination given to Expect is full.
 	Placed()
-	// Closed is the last call. Every Notify task has run, and no queued or expected slice is touched again.
-	Closed(cause error)
 }
 
 // Settler is a Receiver that keeps referring to input after Receive has returned.
@@ -44,6 +42,7 @@ type Stream struct {
 	fd       int
 	receiver Receiver
 	settler  Settler
+	onClosed func(error)
 	watching reactor.Events
 	server   bool
 	paused   bool
@@ -53,11 +52,13 @@ type Stream struct {
 	output
 }
 
-// Start takes over the socket, also when it fails. A server's stream stops reading while its peer leaves
+// Start takes over the socket, also when it fails. Call SetReceiver before returning to the loop. When
+// closed is called, every Notify task has run, and no queued or expected slice is touched again.
+//
+// A server's stream stops reading while its peer leaves
 // too many replies unread; a client's always reads, so that the two cannot deadlock.
-func Start(loop *reactor.Loop, socket *Socket, receiver Receiver) (*Stream, error) {
-	s := &Stream{loop: loop, fd: socket.fd, receiver: receiver, server: socket.accepted}
-	s.settler, _ = receiver.(Settler)
+func Start(loop *reactor.Loop, socket *Socket, closed func(cause error)) (*Stream, error) {
+	s := &Stream{loop: loop, fd: socket.fd, onClosed: closed, server: socket.accepted}
 	s.watching = reactor.Readable | reactor.HungUp
 	if err := loop.Watch(s.fd, s.watching, s); err != nil {
 		socket.Close()
@@ -65,6 +66,12 @@ func Start(loop *reactor.Loop, socket *Socket, receiver Receiver) (*Stream, erro
 	}
 	socket.fd = -1
 	return s, nil
+}
+
+// SetReceiver says who parses the input.
+func (s *Stream) SetReceiver(receiver Receiver) {
+	s.receiver = receiver
+	s.settler, _ = receiver.(Settler)
 }
 
 // Ready implements reactor.Handler.
@@ -103,6 +110,15 @@ func (s *Stream) Abort(cause error) {
 	}
 }
 
+// End closes a server's stream, whose last reply may explain why, and aborts a client's.
+func (s *Stream) End(cause error) {
+	if s.server {
+		s.Close(cause)
+	} else {
+		s.Abort(cause)
+	}
+}
+
 func (s *Stream) finish() {
 	s.closed = true
 	s.loop.StopTimer(&s.stall)
@@ -110,7 +126,7 @@ func (s *Stream) finish() {
 	_ = unix.Close(s.fd)
 	s.sink, s.carry = nil, nil
 	s.dropOutput()
-	s.receiver.Closed(s.cause)
+	s.onClosed(s.cause)
 }
 
 // rewatch brings the watched events in line with the stream's state.

@@ -75,9 +75,10 @@ func (q *qp) start(socket *stream.Socket, responder, crc bool, readsOut int) (er
 		return net.ErrClosed
 	}
 	q.crc, q.readsOut, q.corked = crc, readsOut, responder
-	if q.stream, err = stream.Start(q.loop, socket, q); err != nil {
+	if q.stream, err = stream.Start(q.loop, socket, q.closed); err != nil {
 		return err
 	}
+	q.stream.SetReceiver(q)
 	if responder {
 		q.stream.Cork(true)
 	} else {
@@ -108,17 +109,12 @@ func (q *qp) Disconnect(cause error) {
 	case q.stream == nil:
 		q.ended = true
 		q.loop.Defer(reactor.Func(func() { q.stopped(cause) }))
-	case q.responder():
-		q.stream.Close(cause) // a last reply may explain why
 	default:
-		q.stream.Abort(cause) // a queued command must not arrive after its retry
+		q.stream.End(cause)
 	}
 }
 
-func (q *qp) responder() bool { return q.nudges == 0 }
-
-// Closed implements stream.Receiver.
-func (q *qp) Closed(cause error) {
+func (q *qp) closed(cause error) {
 	q.ended = true
 	q.loop.StopTimer(&q.nudge)
 	if q.assembling {

@@ -180,7 +180,7 @@ func (q *qp) receiveUntagged(payload []byte) fault {
 			return faultLength
 		}
 		if c := q.completeReceive(q.lastWrite); c != nil {
-			c.HasImmediate, c.Immediate = true, binary.BigEndian.Uint32(payload)
+			c.HasImmediate, c.Written, c.Immediate = true, true, binary.BigEndian.Uint32(payload)
 		}
 		return 0
 	case h.queue == queueRead && h.op == opReadRequest:

@@ -1,0 +1,231 @@
+package engine
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+
+	"github.com/millrace-storage/millrace/internal/fifo"
+	"github.com/millrace-storage/millrace/internal/rdma"
+	"github.com/millrace-storage/millrace/internal/reactor"
+)
+
+// maxBacklog bounds the posts that wait for room in a send queue. A peer within its credits stays far below.
+const maxBacklog = 1 << 15
+
+var errBacklog = errors.New("the peer sends commands faster than it takes their replies")
+
+// Message is what a receive brought.
+type Message struct {
+	Data         []byte // valid only during Received; empty for a WRITE with immediate
+	Immediate    uint32
+	HasImmediate bool
+}
+
+// Handler is a protocol's end of a Conn.
+type Handler interface {
+	Received(m Message)
+	// Closed is the last call. The QP is destroyed, and every post and wait for a buffer has finished.
+	Closed(cause error)
+}
+
+// Conn is an RDMA connection on a vector.
+type Conn struct {
+	Endpoint
+	Device rdma.Device
+	Caps   rdma.Caps
+
+	handler  Handler
+	link     rdma.Link
+	qp       rdma.QP
+	binder   rdma.Binder // software only
+	number   uint32
+	id       uint64
+	cq       *completionQueue
+	reserved int
+	receives *receiveRing // private; nil on an SRQ
+	cause    error
+	dead     bool
+	setup    chan struct{} // closed once the handshake no longer uses link
+
+	sendDepth  int
+	posted     fifo.Queue[Completer] // one per occupied slot of the send queue; often nil
+	retired    int                   // the sequence number of the first of posted
+	unsignaled int
+	backlog    fifo.Queue[deferredSend]
+	request    rdma.Send
+}
+
+type deferredSend struct {
+	send rdma.Send
+	done Completer
+}
+
+// Send posts a message: inline, which is copied and at most rdma.MaxInline bytes, and then data.
+//
+// For all posts: done, if not nil, is told when the memory is free again, never during the call. It also
+// covers all earlier posts. It gets an error only once the connection is gone.
+func (c *Conn) Send(inline []byte, data rdma.Local, done Completer) {
+	c.request = rdma.Send{Op: rdma.OpSend, Inline: inline, Data: data}
+	c.post(&c.request, done)
+}
+
+// Write posts one RDMA WRITE of inline and then data.
+func (c *Conn) Write(inline []byte, data rdma.Local, to rdma.Remote, done Completer) {
+	c.request = rdma.Send{Op: rdma.OpWrite, Inline: inline, Data: data, Remote: to}
+	c.post(&c.request, done)
+}
+
+// WriteImmediate is Write with a value that the peer receives as a Message. It needs Caps.Immediate.
+func (c *Conn) WriteImmediate(inline []byte, data rdma.Local, to rdma.Remote, immediate uint32, done Completer) {
+	c.request = rdma.Send{Op: rdma.OpWriteImmediate, Inline: inline, Data: data, Remote: to, Immediate: immediate}
+	c.post(&c.request, done)
+}
+
+// Push writes data to a peer's scatter list, which must have room for it. Data is free again once a later
+// post has finished.
+func (c *Conn) Push(data rdma.Local, to []rdma.Remote) { c.move(rdma.OpWrite, data, to, nil) }
+
+// Fetch fills data, which must not be empty, from a peer's scatter list, which must hold enough. READs
+// beyond what the peer allows wait their turn.
+func (c *Conn) Fetch(data rdma.Local, from []rdma.Remote, done Completer) {
+	c.move(rdma.OpRead, data, from, done)
+}
+
+func (c *Conn) move(op rdma.Op, data rdma.Local, list []rdma.Remote, done Completer) {
+	for at := 0; at < len(data.Bytes); list = list[1:] {
+		end := min(at+int(list[0].Length), len(data.Bytes))
+		if end == at {
+			continue
+		}
+		c.request = rdma.Send{Op: op, Data: data.Slice(at, end), Remote: list[0]}
+		if at = end; at < len(data.Bytes) {
+			c.post(&c.request, nil)
+		} else {
+			c.post(&c.request, done)
+		}
+	}
+}
+
+// post defers what does not fit in the send queue. Nothing is dropped.
+func (c *Conn) post(s *rdma.Send, done Completer) {
+	if c.cause == nil && c.backlog.Len() == 0 && c.posted.Len() < c.sendDepth {
+		c.postNow(s, done)
+		return
+	}
+	waiting := deferredSend{*s, done}
+	waiting.send.Inline = bytes.Clone(s.Inline)
+	if s.Data.Lent && c.cause == nil {
+		waiting.send.Data = rdma.Local{Bytes: bytes.Clone(s.Data.Bytes)}
+	}
+	c.backlog.Push(waiting)
+	if c.dead {
+		c.Vector.Defer(reactor.Func(c.failPosts))
+	} else if c.backlog.Len() > maxBacklog {
+		c.Close(errBacklog)
+	}
+}
+
+func (c *Conn) postNow(s *rdma.Send, done Completer) {
+	// Only a completion frees slots, so some posts are signaled although nobody waits for them.
+	c.unsignaled++
+	if s.Signaled = done != nil || s.Op == rdma.OpRead || c.unsignaled > c.sendDepth/4; s.Signaled {
+		c.unsignaled = 0
+	}
+	s.ID = idSend | c.id | uint64(c.retired+c.posted.Len())&idNumberMask
+	c.posted.Push(done)
+	c.qp.PostSend(s)
+}
+
+func (c *Conn) sent(status rdma.Status, sequence int) {
+	if status != rdma.Success {
+		c.fail(status)
+		return
+	}
+	for n := (sequence-c.retired)&idNumberMask + 1; n > 0 && c.posted.Len() > 0; n-- {
+		c.retired++
+		if done := c.posted.Pop(); done != nil {
+			done.Finished(nil)
+		}
+	}
+	for c.cause == nil && c.backlog.Len() > 0 && c.posted.Len() < c.sendDepth {
+		waiting := c.backlog.Pop()
+		c.request = waiting.send
+		c.postNow(&c.request, waiting.done)
+	}
+}
+
+func (c *Conn) received(wc *rdma.Completion, buffer []byte) {
+	switch {
+	case wc.Status != rdma.Success:
+		c.fail(wc.Status)
+	case c.cause != nil:
+	case wc.Message != nil:
+		c.handler.Received(Message{Data: wc.Message})
+	case wc.Written:
+		c.handler.Received(Message{Immediate: wc.Immediate, HasImmediate: true})
+	default:
+		c.handler.Received(Message{buffer[:wc.Length], wc.Immediate, wc.HasImmediate})
+	}
+}
+
+func (c *Conn) fail(status rdma.Status) {
+	if status == rdma.Flushed { // the consequence of an end, not its cause
+		c.Close(fmt.Errorf("%w by the peer", ErrFinished))
+	} else {
+		c.Close(status)
+	}
+}
+
+// Closing reports whether the connection is ending or gone.
+func (c *Conn) Closing() bool { return c.cause != nil }
+
+func (c *Conn) canLend() bool {
+	return c.Caps.Software && c.posted.Len() < c.sendDepth/2 && !c.qp.Congested()
+}
+
+func (c *Conn) end(cause error) {
+	if c.cause == nil {
+		c.cause = cause
+		c.qp.Disconnect(cause)
+	}
+}
+
+// stopped begins the teardown. Nothing is released before the QP is destroyed, when no DMA can follow.
+func (c *Conn) stopped(cause error) {
+	c.cq.drain() // some cards discard a QP's completions with it, and the SRQ buffers that they name
+	if c.cause == nil {
+		c.cause = cause
+	}
+	go func() {
+		<-c.setup
+		c.qp.Close()
+		c.link.Close()
+		c.Vector.Call(func() { c.cq.detach(c) })
+		c.releaseQueues()
+		c.Vector.Post(reactor.Func(c.destroyed))
+	}()
+}
+
+func (c *Conn) destroyed() {
+	c.dead = true
+	if c.receives != nil {
+		c.Vector.counters.ReceiveBytes -= len(c.receives.memory)
+	}
+	c.failPosts()
+	c.leave(c.cause, c.handler.Closed)
+}
+
+func (c *Conn) failPosts() {
+	for c.posted.Len()+c.backlog.Len() > 0 {
+		var done Completer
+		if c.posted.Len() > 0 {
+			done = c.posted.Pop()
+		} else {
+			done = c.backlog.Pop().done
+		}
+		if done != nil {
+			done.Finished(c.cause)
+		}
+	}
+}

@@ -1,0 +1,115 @@
+package engine
+
+import (
+	"errors"
+	"io"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/millrace-storage/millrace/internal/access"
+	"github.com/millrace-storage/millrace/internal/reactor"
+)
+
+// HandshakeTimeout bounds each half of a peer's arrival: until its transport is up, and from there until
+// the protocol calls Established.
+const HandshakeTimeout = 10 * time.Second
+
+// ErrFinished is the cause of an orderly close.
+var ErrFinished = errors.New("the connection was closed")
+
+var errNoLogin = errors.New("the peer did not log in in time")
+
+// Endpoint is what RDMA and TCP connections have in common. Its methods are for the loop, except End and Gone.
+type Endpoint struct {
+	Vector *Vector
+	Peer   access.Peer
+	Fabric Fabric // empty for TCP
+	Share  Share
+
+	transport  transport
+	placement  Placement
+	login      reactor.Timer
+	references int // the transport, each claimed buffer and each Hold
+	gone       chan struct{}
+	cleanup    func() // runs off the loop, last of all
+}
+
+type transport interface {
+	end(cause error)
+	canLend() bool
+}
+
+// init prepares an endpoint for which the engine is already held.
+func (e *Endpoint) init(v *Vector, buffers *pool, t transport) {
+	e.Vector, e.transport, e.references, e.gone = v, t, 1, make(chan struct{})
+	e.Share.endpoint, e.Share.pool = e, buffers
+}
+
+// join puts the endpoint on its vector, once its transport can be ended.
+func (e *Endpoint) join() {
+	v := e.Vector
+	v.endpoints[e] = struct{}{}
+	if e.placement.Vector != nil { // accepted, not dialled
+		v.StartTimer(&e.login, HandshakeTimeout, reactor.Func(func() { e.Close(errNoLogin) }))
+	}
+	if v.ending {
+		e.Close(ErrClosed)
+	}
+}
+
+// Established says that an accepted peer has logged in, and may stay.
+func (e *Endpoint) Established() { e.Vector.StopTimer(&e.login) }
+
+// Close ends the connection. Its handler's Closed follows, never during the call. Only the first cause counts.
+func (e *Endpoint) Close(cause error) { e.transport.end(cause) }
+
+// End is Close for any goroutine, on any loop or none. It does not wait.
+func (e *Endpoint) End(cause error) { e.Vector.Post(reactor.Func(func() { e.Close(cause) })) }
+
+// Gone is closed after the handler's Closed has returned.
+func (e *Endpoint) Gone() <-chan struct{} { return e.gone }
+
+// CanLend reports whether data may be sent from any memory that stays unchanged until the loop's
+// AfterFlush tasks, marked as Lent, at less cost than copying it to a buffer.
+func (e *Endpoint) CanLend() bool { return e.transport.canLend() }
+
+// Hold keeps the vector and the realm alive, beyond the end of the connection, until Unhold.
+func (e *Endpoint) Hold() { e.references++ }
+
+// Unhold undoes Hold.
+func (e *Endpoint) Unhold() {
+	if e.references--; e.references == 0 {
+		go func() {
+			if e.cleanup != nil {
+				e.cleanup()
+			}
+			e.Vector.engine.busy.Done()
+		}()
+	}
+}
+
+// leave runs once the transport touches no more memory. It ends with the handler's last call.
+func (e *Endpoint) leave(cause error, closed func(error)) {
+	v := e.Vector
+	v.StopTimer(&e.login)
+	delete(v.endpoints, e)
+	e.placement.Leave()
+	e.Share.closed = true
+	(*refuser)(&e.Share).Run()
+	if e.placement.Vector != nil && !orderly(cause) {
+		v.engine.Log.Warn("connection ended", "peer", e.Peer.Remote, "port", e.Peer.Local.Port(), "cause", cause)
+	}
+	closed(cause)
+	close(e.gone)
+	e.Unhold()
+}
+
+func orderly(cause error) bool {
+	for _, usual := range []error{ErrFinished, ErrClosed, io.EOF, unix.ECONNRESET, unix.EPIPE} {
+		if errors.Is(cause, usual) {
+			return true
+		}
+	}
+	return false
+}

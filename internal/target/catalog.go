@@ -1,0 +1,175 @@
+package target
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/millrace-storage/millrace/internal/access"
+	"github.com/millrace-storage/millrace/internal/state"
+)
+
+// Authority is the date and domain in every NQN and IQN of a server.
+const Authority = "2027-01.local.millrace"
+
+// ErrNotFound says that a host named no export.
+var ErrNotFound = errors.New("no such volume")
+
+// Export is what hosts reach under one name: disks, or a folder. A published Export is never changed.
+type Export struct {
+	Name string
+	// Disks holds LUN n and namespace n+1 at index n. It may have gaps.
+	Disks []*Disk
+	// Folder is the path of an NFS export, which has no disks.
+	Folder   string
+	ReadOnly bool // of the folder
+	Rules    access.Rules
+	Secrets  Secrets
+}
+
+// Secrets is what hosts must prove that they know, and what the server proves in return. Empty means none.
+type Secrets struct {
+	CHAPUser, CHAPSecret             string
+	MutualCHAPUser, MutualCHAPSecret string
+	NVMeHostKey, NVMeControllerKey   string
+}
+
+// Disk returns the disk at an index, or nil.
+func (e *Export) Disk(index uint64) *Disk {
+	if index < uint64(len(e.Disks)) {
+		return e.Disks[index]
+	}
+	return nil
+}
+
+// Catalog is a server's exports, and the hosts attached to them. Its methods are safe for concurrent use,
+// and those that do not say that they wait may be called on a loop.
+type Catalog struct {
+	Server string
+	State  state.Dir
+
+	mu          sync.Mutex
+	rules       access.Rules
+	exports     map[string]*Export
+	attachments map[*Attachment]struct{}
+	departed    map[string]Counters // by export, of the hosts that have left
+	generation  uint64
+}
+
+// NewCatalog returns an empty catalog.
+func NewCatalog(server string, dir state.Dir) *Catalog {
+	return &Catalog{
+		Server: server, State: dir,
+		exports: map[string]*Export{}, attachments: map[*Attachment]struct{}{}, departed: map[string]Counters{},
+	}
+}
+
+// QualifiedName returns an export's NQN or IQN: kind is "nqn" or "iqn".
+func (c *Catalog) QualifiedName(kind, export string) string {
+	return fmt.Sprintf("%s.%s:%s:%s", kind, Authority, c.Server, export)
+}
+
+// SetRules says who may connect besides the peers that some export admits, if only to find nothing.
+func (c *Catalog) SetRules(rules access.Rules) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.rules = rules
+}
+
+// Admit refuses a peer whose address no rule allows. It is an engine.Service's Admit.
+func (c *Catalog) Admit(peer access.Peer) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	err := c.rules.CheckAddress(peer)
+	for _, e := range c.exports {
+		if err == nil || e.Rules.CheckAddress(peer) == nil {
+			return nil
+		}
+	}
+	return err
+}
+
+// Lookup returns an export, or nil.
+func (c *Catalog) Lookup(name string) *Export {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.exports[name]
+}
+
+// Exports returns all exports by name, and a number that changes when they do.
+func (c *Catalog) Exports() ([]*Export, uint64) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return slices.SortedFunc(maps.Values(c.exports), func(a, b *Export) int { return strings.Compare(a.Name, b.Name) }), c.generation
+}
+
+// Visible is Exports for discovery: only those that the caller could attach to.
+func (c *Catalog) Visible(caller Caller) ([]*Export, uint64) {
+	exports, generation := c.Exports()
+	return slices.DeleteFunc(exports, func(e *Export) bool { return caller.check(e) != nil }), generation
+}
+
+// Publish adds or replaces an export. It waits until the hosts that it no longer admits are gone.
+func (c *Catalog) Publish(e *Export) { c.replace(e.Name, e) }
+
+// Withdraw removes an export, and waits until its hosts are gone.
+func (c *Catalog) Withdraw(name string) { c.replace(name, nil) }
+
+func (c *Catalog) replace(name string, e *Export) {
+	var revoked, changed []*Attachment
+	c.mu.Lock()
+	before := c.exports[name]
+	if c.generation++; e == nil {
+		delete(c.exports, name)
+		delete(c.departed, name)
+	} else {
+		c.exports[name] = e
+	}
+	for a := range c.attachments {
+		switch {
+		case a.Export().Name != name:
+		case e == nil || before == nil || !a.admittedBy(e) || e.Folder != before.Folder:
+			revoked = append(revoked, a)
+		default:
+			if a.export.Store(e); !slices.Equal(before.Disks, e.Disks) {
+				changed = append(changed, a)
+			}
+		}
+	}
+	c.mu.Unlock()
+	for _, a := range changed {
+		a.listener.Changed(Change{Kind: DisksChanged})
+	}
+	for _, a := range revoked {
+		a.End(fmt.Errorf("%w: volume %s is no longer served to this host", access.ErrDenied, name))
+	}
+	for _, a := range revoked {
+		<-a.Gone()
+	}
+}
+
+// Attachments returns the hosts that are attached now.
+func (c *Catalog) Attachments() []*Attachment {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return slices.Collect(maps.Keys(c.attachments))
+}
+
+// Departed returns what the hosts that have left an export did.
+func (c *Catalog) Departed(export string) Counters {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.departed[export]
+}
+
+// Announce tells the hosts that see change.Disk, or those among them that match.
+func (c *Catalog) Announce(change Change, match func(*Attachment) bool) {
+	for _, a := range c.Attachments() {
+		if slices.Contains(a.Export().Disks, change.Disk) && (match == nil || match(a)) {
+			a.listener.Changed(change)
+		}
+	}
+}

@@ -1,0 +1,178 @@
+// Package target is what every protocol's server shares: the catalog of exports and the hosts attached to
+// them, and the disk, which checks, orders and runs operations on a volume.
+package target
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"math/bits"
+	"sync"
+	"sync/atomic"
+
+	"github.com/google/uuid"
+
+	"github.com/millrace-storage/millrace/internal/reactor"
+	"github.com/millrace-storage/millrace/internal/reservation"
+	"github.com/millrace-storage/millrace/internal/state"
+	"github.com/millrace-storage/millrace/volume"
+)
+
+// identitySpace is the namespace of derived identifiers. Hosts store them, so it never changes.
+var identitySpace = uuid.MustParse("6d696c6c-7261-4365-8000-000000000001")
+
+// DeriveID returns the identifier of a named thing on a server, the same after any restart.
+func DeriveID(server, name string) uuid.UUID {
+	return uuid.NewSHA1(identitySpace, []byte(server+"\x00"+name))
+}
+
+// DiskOptions says how a volume is served.
+type DiskOptions struct {
+	BlockSize int // default: the volume's, or 512
+	ReadOnly  bool
+}
+
+// Disk is a volume as hosts see it. Its exported fields never change.
+type Disk struct {
+	Name string
+	ID   uuid.UUID
+	volume.Geometry
+	BlockShift int
+	CanDiscard bool
+
+	volume     volume.Volume
+	mapper     volume.Mapper
+	fd         int // for io_uring, or -1
+	alignment  int64
+	size       atomic.Int64
+	closed     atomic.Bool
+	ranges     rangeLock
+	workers    Workers
+	catalog    *Catalog
+	state      state.Dir // empty if reservations cannot outlive the process
+	reserved   atomic.Pointer[reservation.State]
+	flushMu    sync.Mutex
+	flushes    atomic.Uint64 // started so far
+	flushError error
+}
+
+// NewDisk prepares a volume for serving. The volume stays the caller's to close, after the disk.
+func (c *Catalog) NewDisk(name string, v volume.Volume, options DiskOptions) (*Disk, error) {
+	d := &Disk{Name: name, ID: DeriveID(c.Server, name), Geometry: volume.GeometryOf(v), volume: v, fd: -1, catalog: c, state: c.State}
+	smallest := max(d.BlockSize, 512)
+	d.BlockSize = cmp.Or(options.BlockSize, smallest)
+	if d.BlockSize < smallest || d.BlockSize > 64<<10 || bits.OnesCount(uint(d.BlockSize)) != 1 {
+		return nil, fmt.Errorf("volume %s cannot have %d-byte blocks: choose a power of two from %d to 65536", name, d.BlockSize, smallest)
+	}
+	if size := v.Size(); size < int64(d.BlockSize) {
+		return nil, fmt.Errorf("volume %s has %d bytes, less than one block: enlarge it first, as with truncate -s 1G", name, size)
+	} else if tail := size % int64(d.BlockSize); tail != 0 {
+		// Serving the whole blocks alone would make every copy of the volume silently short.
+		return nil, fmt.Errorf("volume %s has %d bytes, not a whole number of %d-byte blocks: pad it first, as with truncate -s %%%d", name, size, d.BlockSize, d.BlockSize)
+	}
+	d.BlockShift = bits.TrailingZeros(uint(d.BlockSize))
+	d.PhysicalBlockSize = max(d.PhysicalBlockSize, d.BlockSize)
+	d.ReadOnly = d.ReadOnly || options.ReadOnly
+	d.size.Store(v.Size())
+	if d.Ephemeral {
+		d.ID, d.state = uuid.New(), ""
+	}
+	_, d.CanDiscard = v.(volume.Discarder)
+	d.mapper, _ = v.(volume.Mapper)
+	if described, ok := v.(volume.Descriptor); ok {
+		fd, alignment := described.Descriptor()
+		d.fd, d.alignment = fd, int64(alignment)
+	}
+	return d, d.loadReservations()
+}
+
+// Size returns the size in bytes, a whole number of blocks. Any goroutine may call it.
+func (d *Disk) Size() int64 { return d.size.Load() }
+
+// Blocks returns the size in blocks.
+func (d *Disk) Blocks() uint64 { return uint64(d.Size()) >> d.BlockShift }
+
+// Span turns a peer's block range into bytes, without overflow.
+func (d *Disk) Span(block, count uint64) (offset, length int64, err error) {
+	if blocks := d.Blocks(); block > blocks || count > blocks-block {
+		return 0, 0, ErrOutOfRange
+	}
+	return int64(block << d.BlockShift), int64(count << d.BlockShift), nil
+}
+
+// Resize grows the disk to size, or with 0 to whatever size its volume has now, and tells the hosts.
+func (d *Disk) Resize(size int64) error {
+	if size != 0 && size < d.Size() {
+		return fmt.Errorf("volume %s cannot shrink from %d to %d bytes: hosts may have data there", d.Name, d.Size(), size)
+	}
+	if grower, ok := d.volume.(volume.Grower); ok {
+		if err := grower.Grow(max(size, d.volume.Size())); err != nil {
+			return fmt.Errorf("volume %s: %w", d.Name, err)
+		}
+	}
+	actual := d.volume.Size()
+	if wanted := max(size, d.Size()); actual < wanted {
+		return fmt.Errorf("volume %s has %d bytes, not %d, and cannot be grown from here", d.Name, actual, wanted)
+	}
+	if actual &^= int64(d.BlockSize - 1); d.size.Swap(actual) != actual {
+		d.catalog.Announce(Change{Kind: Resized, Disk: d}, nil)
+	}
+	return nil
+}
+
+// flush makes finished writes durable. Flushes run one at a time, since the kernel reports a failure to
+// only one of several, and one failure is final: the data that it lost is not coming back.
+func (d *Disk) flush() error {
+	arrival := d.flushes.Load()
+	d.flushMu.Lock()
+	defer d.flushMu.Unlock()
+	if d.flushError == nil && d.flushes.Load() == arrival { // otherwise a later flush has covered this one
+		d.flushes.Add(1)
+		d.flushError = errPanicked
+		d.flushError = d.volume.Flush()
+	}
+	return d.flushError
+}
+
+// Close refuses further operations, waits for those under way, and flushes. If ctx ends first, the volume
+// may still be in use and must not be closed.
+func (d *Disk) Close(ctx context.Context) (idle bool, err error) {
+	d.closed.Store(true)
+	done := make(chan error, 1)
+	go func() {
+		granted := make(chan struct{})
+		whole := &rangeHolder{span: wholeDisk, granted: reactor.Func(func() { close(granted) })}
+		if !d.ranges.acquire(whole) {
+			<-granted
+		}
+		d.ranges.release(wholeDisk)
+		d.workers.Stop()
+		if d.ReadOnly {
+			done <- nil
+		} else {
+			done <- d.flush()
+		}
+	}()
+	select {
+	case err := <-done:
+		if err != nil {
+			err = fmt.Errorf("volume %s could not be flushed: %w", d.Name, err)
+		}
+		return true, err
+	case <-ctx.Done():
+		return false, fmt.Errorf("volume %s still has I/O in flight: %w", d.Name, ctx.Err())
+	}
+}
+
+// The ways in which an operation can fail, besides reservation's errors and the volume's own.
+var (
+	ErrOutOfRange = errors.New("the range is outside the volume")
+	ErrUnaligned  = errors.New("the range is not whole blocks")
+	ErrReadOnly   = errors.New("the volume is read-only")
+	ErrMiscompare = errors.New("the data differs")
+	ErrAborted    = errors.New("the operation was aborted")
+	ErrRemoved    = errors.New("the volume was removed")
+
+	errPanicked = errors.New("the volume panicked")
+)
