@@ -131,10 +131,7 @@ func (e *Engine) hold() bool {
 // Close ends all listeners and connections, and waits until their buffers are back. If ctx ends first, as
 // it does behind a hung back end, the rest happens in the background.
 func (e *Engine) Close(ctx context.Context) error {
-	e.StopListening()
-	for _, v := range e.vectors {
-		v.Call(v.endConnections)
-	}
+	e.Disconnect()
 	done := make(chan struct{})
 	go func() {
 		e.busy.Wait()
@@ -149,8 +146,8 @@ func (e *Engine) Close(ctx context.Context) error {
 	}
 }
 
-// StopListening refuses all further connections.
-func (e *Engine) StopListening() {
+// Disconnect ends all listeners and connections, and refuses new ones. It does not wait.
+func (e *Engine) Disconnect() {
 	e.mu.Lock()
 	e.closing = true
 	listeners := e.listeners
@@ -159,6 +156,9 @@ func (e *Engine) StopListening() {
 	e.cancel()
 	for l := range listeners {
 		l.Close()
+	}
+	for _, v := range e.vectors {
+		v.Call(v.endConnections)
 	}
 }
 

@@ -4,6 +4,9 @@ import (
 	"context"
 	"fmt"
 	"net/url"
+	"slices"
+	"strconv"
+	"strings"
 
 	"github.com/millrace-storage/millrace/internal/engine"
 )
@@ -58,4 +61,55 @@ type Channel interface {
 // ProtocolError returns the cause for ending a connection to a server that breaks the rules.
 func ProtocolError(format string, args ...any) error {
 	return fmt.Errorf("the server broke the protocol: "+format, args...)
+}
+
+// Switch reads an option that is on or off. Its bare name turns it on.
+func (t Target) Switch(option string) (bool, error) {
+	value := t.Options.Get(option)
+	if value == "" {
+		return t.Options.Has(option), nil
+	}
+	on, err := strconv.ParseBool(value)
+	if err != nil {
+		return false, fmt.Errorf("%s is true or false, not %q", option, value)
+	}
+	return on, nil
+}
+
+// OffersOf lists NQNs or IQNs once each. What follows the last colon is the short name, where that is unique.
+func OffersOf(fullNames []string) []Offer {
+	fullNames = slices.Compact(slices.Sorted(slices.Values(fullNames)))
+	short := func(full string) string { return full[strings.LastIndex(full, ":")+1:] }
+	uses := map[string]int{}
+	for _, full := range fullNames {
+		uses[short(full)]++
+	}
+	offers := []Offer{}
+	for _, full := range fullNames {
+		if name := short(full); name != "" && uses[name] == 1 {
+			offers = append(offers, Offer{name, full})
+		} else {
+			offers = append(offers, Offer{full, full})
+		}
+	}
+	return offers
+}
+
+// Resolve returns the full name for a short one, or an error that says what there is.
+func Resolve(offers []Offer, name string) (string, error) {
+	const maxListed = 8
+	var names []string
+	for _, offer := range offers {
+		if offer.Name == name {
+			return offer.FullName, nil
+		}
+		names = append(names, strconv.Quote(offer.Name))
+	}
+	switch {
+	case len(names) == 0:
+		return "", fmt.Errorf("%w: the server offers this host nothing; check its --allow rules", ErrNotFound)
+	case len(names) > maxListed:
+		names = append(names[:maxListed], "and more")
+	}
+	return "", fmt.Errorf("%w: the server offers %s", ErrNotFound, strings.Join(names, ", "))
 }

@@ -108,6 +108,8 @@ const (
 	Clear
 	// Preempt removes the registrants whose key is NewKey, and takes the reservation if one held it.
 	Preempt
+	// SetPersistence changes nothing else, and needs no registration.
+	SetPersistence
 	LegacyReserve
 	LegacyRelease
 	// LegacyReset drops any host's RESERVE(6), as a reset does.
@@ -167,6 +169,8 @@ func (s *State) Apply(c Command) (*State, []Notice, error) {
 		err = t.legacy()
 	case s.Legacy != "":
 		err = ErrConflict
+	case c.Action == SetPersistence:
+		t.State.Persistent = c.Persistence == Persistent
 	case c.Action <= SetKey:
 		err = t.register()
 	default:

@@ -58,3 +58,6 @@ func (n *Null) Grow(size int64) error {
 	n.size.Store(size)
 	return nil
 }
+
+// Close implements io.Closer.
+func (*Null) Close() error { return nil }

@@ -1,0 +1,26 @@
+LINT := go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
+
+.PHONY: build test race lint interop bench
+
+build:
+	CGO_ENABLED=0 go build -o millrace ./cmd/millrace
+
+test:
+	go test ./...
+
+race:
+	go test -race ./...
+
+lint:
+	go vet ./...
+	$(LINT) run ./...
+
+# Needs root. CASES picks some of lab/cases.
+interop:
+	lab/interop $(CASES)
+
+# Needs root. CASES is a regular expression; SPDK_BIN is a folder with SPDK's programs.
+bench:
+	bench/run $(if $(CASES),-cases '$(CASES)') $(BENCH_FLAGS)
+
+-include $(wildcard */*.mk)

@@ -1,0 +1,151 @@
+// Package nvmehost is the NVMe over Fabrics host, over RDMA and TCP.
+package nvmehost
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+
+	"github.com/google/uuid"
+
+	"github.com/millrace-storage/millrace/internal/engine"
+	"github.com/millrace-storage/millrace/internal/initiator"
+	"github.com/millrace-storage/millrace/internal/nvme"
+	"github.com/millrace-storage/millrace/internal/nvme/nvmetcp"
+)
+
+// Options are the URL parameters of NVMe, named as in Linux.
+var Options = []string{"hostnqn", "hostid", "hdr_digest", "data_digest"}
+
+// maxDiscoveryRecords bounds what a server can make its host read.
+const maxDiscoveryRecords = 1 << 16
+
+type driver struct {
+	initiator.Target
+	hostNQN string
+	hostID  uuid.UUID
+	digests uint8
+
+	mu        sync.Mutex
+	name      string // short until discovery has resolved it
+	namespace uint32 // zero until the first active one is known
+}
+
+// NewDriver implements protocol.Protocol.
+func NewDriver(t initiator.Target) (initiator.Driver, error) { return newDriver(t) }
+
+func newDriver(t initiator.Target) (*driver, error) {
+	d := &driver{Target: t, hostNQN: t.Options.Get("hostnqn"), hostID: uuid.New(), name: t.Name}
+	if slash := strings.LastIndex(t.Name, "/"); slash >= 0 {
+		n, err := strconv.ParseUint(t.Name[slash+1:], 10, 32)
+		if err == nil && n != 0 && n != nvme.AllNamespaces {
+			d.name, d.namespace = t.Name[:slash], uint32(n)
+		} else if err == nil || !strings.HasPrefix(t.Name, "nqn.") {
+			return nil, fmt.Errorf("%q is not a namespace: they are numbered from 1", t.Name[slash+1:])
+		}
+	}
+	if t.Options.Has("hostid") {
+		var err error
+		if d.hostID, err = uuid.Parse(t.Options.Get("hostid")); err != nil {
+			return nil, fmt.Errorf("hostid is not a UUID: %w", err)
+		}
+	}
+	if d.hostNQN == "" {
+		system, _ := os.ReadFile("/etc/nvme/hostnqn") // most machines have none
+		if d.hostNQN = strings.TrimSpace(string(system)); d.hostNQN == "" {
+			d.hostNQN = "nqn.2014-08.org.nvmexpress:uuid:" + d.hostID.String()
+		}
+	}
+	if max(len(d.hostNQN), len(d.name)) > nvme.MaxNQN {
+		return nil, fmt.Errorf("an NQN has at most %d bytes", nvme.MaxNQN)
+	}
+	for option, digest := range map[string]uint8{"hdr_digest": nvmetcp.HeaderDigest, "data_digest": nvmetcp.DataDigest} {
+		switch on, err := t.Switch(option); {
+		case err != nil:
+			return nil, err
+		case on && t.Scheme != "nvme+tcp":
+			return nil, fmt.Errorf("%s is an option of nvme+tcp only", option)
+		case on:
+			d.digests |= digest
+		}
+	}
+	return d, nil
+}
+
+// List implements protocol.Protocol.
+func List(ctx context.Context, t initiator.Target, v *engine.Vector, route engine.Route) ([]initiator.Offer, error) {
+	d, err := newDriver(t)
+	if err != nil {
+		return nil, err
+	}
+	return d.discover(ctx, v, route)
+}
+
+func (d *driver) discover(ctx context.Context, v *engine.Vector, route engine.Route) ([]initiator.Offer, error) {
+	c, err := d.associate(ctx, v, route, nvme.DiscoveryNQN, func(error) {})
+	if err != nil {
+		return nil, err
+	}
+	defer c.Close(false)
+	var before nvme.DiscoveryHeader
+	var names []string
+	// The log is read in pieces, so it is whole only if its header is the same afterwards.
+	for first := true; ; first = false {
+		var header nvme.DiscoveryHeader
+		page, err := c.readLog(ctx, nvme.LogDiscovery, 0, nvme.DiscoveryRecordSize)
+		if err == nil {
+			err = nvme.Unmarshal(page, &header)
+		}
+		switch {
+		case err != nil:
+			return nil, err
+		case header.Records > maxDiscoveryRecords:
+			return nil, initiator.ProtocolError("%d discovery records", header.Records)
+		case !first && header == before:
+			return initiator.OffersOf(names), nil
+		}
+		before = header
+		if names, err = c.readSubsystems(ctx, int(header.Records)); err != nil {
+			return nil, err
+		}
+	}
+}
+
+func (c *controller) readSubsystems(ctx context.Context, records int) (names []string, err error) {
+	perRead := min(c.maxTransfer(), 64<<10) / nvme.DiscoveryRecordSize
+	for at := 0; at < records; at += perRead {
+		page, err := c.readLog(ctx, nvme.LogDiscovery, (1+at)*nvme.DiscoveryRecordSize, min(perRead, records-at)*nvme.DiscoveryRecordSize)
+		if err != nil {
+			return nil, err
+		}
+		for record := range slices.Chunk(page, nvme.DiscoveryRecordSize) {
+			var entry nvme.DiscoveryEntry
+			if nvme.Unmarshal(record, &entry) == nil && entry.Type == nvme.SubsystemNVM {
+				names = append(names, nvme.Text(entry.Subsystem[:]))
+			}
+		}
+	}
+	return names, nil
+}
+
+// subsystem returns the full NQN, which discovery gives the first time.
+func (d *driver) subsystem(ctx context.Context, path *initiator.Path) (string, error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if !strings.HasPrefix(d.name, "nqn.") {
+		offers, err := d.discover(ctx, path.Control, path.Route)
+		if err != nil {
+			return "", err
+		}
+		full, err := initiator.Resolve(offers, d.name)
+		if err != nil {
+			return "", err
+		}
+		d.name = full
+	}
+	return d.name, nil
+}

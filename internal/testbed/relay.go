@@ -1,0 +1,115 @@
+package testbed
+
+import (
+	"io"
+	"net"
+	"net/url"
+	"sync"
+	"sync/atomic"
+	"testing"
+)
+
+// Relay forwards loopback connections to a server, and can break them as a network would.
+type Relay struct {
+	// URL is the server's, by way of the relay.
+	URL string
+	// Address is the relay's own.
+	Address string
+
+	budget atomic.Int64 // bytes until a cut; negative for none
+	mu     sync.Mutex
+	down   bool
+	conns  map[net.Conn]struct{}
+}
+
+// NewRelay relays to the server in a URL that has a port, until the test ends.
+func NewRelay(tb testing.TB, serverURL string) *Relay {
+	tb.Helper()
+	u, err := url.Parse(serverURL)
+	Must(tb, err)
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	Must(tb, err)
+	server := u.Host
+	u.Host = listener.Addr().String()
+	r := &Relay{URL: u.String(), Address: u.Host, conns: map[net.Conn]struct{}{}}
+	r.budget.Store(-1)
+	var running sync.WaitGroup
+	running.Go(func() {
+		for {
+			client, err := listener.Accept()
+			if err != nil {
+				return
+			}
+			upstream, err := net.Dial("tcp", server)
+			if err != nil || !r.track(client, upstream) {
+				_ = client.Close()
+				continue
+			}
+			running.Go(func() { r.forward(client, upstream) })
+			running.Go(func() { r.forward(upstream, client) })
+		}
+	})
+	tb.Cleanup(func() {
+		_ = listener.Close()
+		r.SetDown(true)
+		running.Wait()
+	})
+	return r
+}
+
+func (r *Relay) track(client, upstream net.Conn) bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.down {
+		_ = upstream.Close()
+		return false
+	}
+	r.conns[client], r.conns[upstream] = struct{}{}, struct{}{}
+	return true
+}
+
+func (r *Relay) forward(to, from net.Conn) {
+	_, _ = io.Copy(metered{r, to}, from) // any end is the end
+	_, _ = to.Close(), from.Close()
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	delete(r.conns, from)
+}
+
+type metered struct {
+	relay *Relay
+	to    net.Conn
+}
+
+func (m metered) Write(p []byte) (int, error) {
+	if m.relay.budget.Load() >= 0 {
+		if left := m.relay.budget.Add(-int64(len(p))); left < 0 && left+int64(len(p)) >= 0 {
+			n, _ := m.to.Write(p[:left+int64(len(p))])
+			m.relay.Cut()
+			return n, io.ErrClosedPipe
+		}
+	}
+	return m.to.Write(p)
+}
+
+// CutAfter cuts all connections once that many more bytes have passed, in either direction.
+func (r *Relay) CutAfter(bytes int64) { r.budget.Store(bytes) }
+
+// Cut ends the current connections.
+func (r *Relay) Cut() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for conn := range r.conns {
+		_ = conn.Close()
+	}
+}
+
+// SetDown cuts all connections and refuses new ones, or accepts them again.
+func (r *Relay) SetDown(down bool) {
+	r.mu.Lock()
+	r.down = down
+	r.mu.Unlock()
+	if down {
+		r.Cut()
+	}
+}

@@ -1,0 +1,132 @@
+package millrace
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+
+	"github.com/millrace-storage/millrace/internal/units"
+	"github.com/millrace-storage/millrace/volume"
+	"github.com/millrace-storage/millrace/volume/file"
+	"github.com/millrace-storage/millrace/volume/memory"
+)
+
+// Volume is one thing to serve: a Source, or a Backend.
+type Volume struct {
+	// Name is what URLs call it: up to 64 letters, digits, dots, hyphens and underscores. The default is
+	// made from Source.
+	Name string
+	// Source is a file, a block device, a folder, mem:SIZE or null:SIZE.
+	Source string
+	// Backend is storage of the caller's own, which the caller closes after the server or its Remove.
+	Backend volume.Volume
+
+	ReadOnly bool
+	// BlockSize defaults to that of a device, and otherwise to 512.
+	BlockSize int
+	// Direct bypasses the page cache for a file. Block devices always do.
+	Direct bool
+	// Allow, if not empty, replaces Config.Allow for this volume.
+	Allow []string
+}
+
+const maxNameLength = 64
+
+var (
+	validName   = regexp.MustCompile(`^[A-Za-z0-9_][A-Za-z0-9._-]*$`)
+	invalidRuns = regexp.MustCompile(`[^A-Za-z0-9._-]+`)
+)
+
+// ParseVolume reads the command line's form, [NAME=]SOURCE. An existing file is never split at its "=".
+func ParseVolume(text string) Volume {
+	name, source, named := strings.Cut(text, "=")
+	if _, err := os.Stat(text); !named || err == nil || strings.Contains(name, "/") {
+		return Volume{Source: text}
+	}
+	return Volume{Name: name, Source: source}
+}
+
+func checkName(what, name string) error {
+	if len(name) > maxNameLength || !validName.MatchString(name) {
+		return fmt.Errorf("%q cannot name a %s: use up to %d letters, digits, dots, hyphens and underscores", name, what, maxNameLength)
+	}
+	return nil
+}
+
+// tidyName makes a name from arbitrary text. Identifiers derive from it, so its rules never change.
+func tidyName(text string) string {
+	name := strings.Trim(invalidRuns.ReplaceAllString(text, "-"), ".-")
+	return name[:min(len(name), maxNameLength)]
+}
+
+// name returns the checked or the default name.
+func (v *Volume) name() (string, error) {
+	switch {
+	case (v.Source == "") == (v.Backend == nil):
+		return "", errors.New("a volume needs either a source, such as a file or mem:1G, or a back end")
+	case v.Name != "" || v.Backend != nil:
+		return v.Name, checkName("volume", v.Name)
+	}
+	base, rest, _ := strings.Cut(v.Source, ":")
+	if sources[base] == nil || rest == "" {
+		path, err := filepath.Abs(v.Source)
+		if err != nil {
+			return "", err
+		}
+		if base = filepath.Base(path); filepath.Ext(base) != base {
+			base = strings.TrimSuffix(base, filepath.Ext(base))
+		}
+	} else if _, image, ok := strings.Cut(rest, "/"); ok {
+		base = image
+	}
+	if name := tidyName(base); name != "" {
+		return name, nil
+	}
+	return "", fmt.Errorf("no name can be made from %q: give one, as in NAME=PATH", v.Source)
+}
+
+// storage is a volume that the server opened, and so closes.
+type storage interface {
+	volume.Volume
+	io.Closer
+}
+
+// sources opens the kinds of Source that have a prefix, given what follows it.
+var sources = map[string]func(rest string, v *Volume) (storage, error){
+	"mem":  sized(func(size int64) (storage, error) { return memory.New(size) }),
+	"null": sized(func(size int64) (storage, error) { return memory.NewNull(size), nil }),
+}
+
+func sized(open func(int64) (storage, error)) func(string, *Volume) (storage, error) {
+	return func(text string, v *Volume) (storage, error) {
+		size, err := units.ParseSize(text)
+		if err != nil {
+			return nil, err
+		}
+		block := int64(max(v.BlockSize, 512))
+		return open((size + block - 1) / block * block) // as for 0.1G
+	}
+}
+
+// folder returns the absolute path of a Source that is a folder, or "".
+func (v *Volume) folder() string {
+	if kind, _, prefixed := strings.Cut(v.Source, ":"); v.Source == "" || prefixed && sources[kind] != nil {
+		return ""
+	}
+	if info, err := os.Stat(v.Source); err != nil || !info.IsDir() {
+		return ""
+	}
+	path, _ := filepath.Abs(v.Source) // Stat has found the working folder
+	return path
+}
+
+func (v *Volume) open() (storage, error) {
+	if kind, rest, prefixed := strings.Cut(v.Source, ":"); prefixed && sources[kind] != nil {
+		return sources[kind](rest, v)
+	}
+	return file.Open(v.Source, file.Options{ReadOnly: v.ReadOnly, Direct: v.Direct})
+}
