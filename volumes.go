@@ -32,6 +32,8 @@ type Volume struct {
 	Direct bool
 	// Allow, if not empty, replaces Config.Allow for this volume.
 	Allow []string
+	// Secrets makes hosts authenticate.
+	Secrets Secrets
 }
 
 const maxNameLength = 64
