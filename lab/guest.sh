@@ -72,7 +72,7 @@ new_disk() {
 # fio_verify FILE [OPTION...]: random writes of mixed sizes, read back and compared.
 fio_verify() {
   fio --name=verify --filename="$1" --direct=1 --ioengine=libaio --rw=randwrite --bsrange=4k-256k --size=16M \
-    --iodepth=16 --verify=crc32c --verify_fatal=1 --verify_state_save=0 --output=/lab/fio.log "${@:2}"
+    --iodepth=16 --verify=crc32c --verify_fatal=1 --verify_state_save=0 --eta=never --output=/lab/fio.log "${@:2}"
 }
 
 # check_file_system DISK: makes ext4, verifies I/O under it, trims it, and checks it after a remount.

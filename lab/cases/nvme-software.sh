@@ -5,7 +5,7 @@ soft_rdma siw
 on_host 'truncate -s 128M disk.img'
 start_server host disk.img --protocols nvme
 for transport in rdma tcp; do
-  check_linux_host $transport $HOST
+  check_linux_host $transport $HOST /lab/disk.img
 done
 disk=$(new_disk $(printed nvme+tcp disk) --hdr-digest --data-digest)
 fio_verify "$disk"

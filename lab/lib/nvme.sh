@@ -22,18 +22,19 @@ stop_nvmet() {
 
 disconnect_nvme() { nvme disconnect-all && eventually fails compgen -G '/sys/class/nvme/nvme*' >/dev/null; }
 
-# check_linux_host rdma|tcp ADDRESS: everything that a Linux host does with our volume "disk", the file /lab/disk.img.
+# check_linux_host rdma|tcp ADDRESS FILE: everything that a Linux host does with our volume "disk".
 check_linux_host() {
   local line=$(printed "nvme+$1" disk) disk controller
   nvme discover -t "$1" -a "$2" -s 4420 | grep -F "${line##* }" >/dev/null
   disk=$(new_disk $line)
   controller=/dev/$(ls /sys/class/nvme)
   check_file_system "$disk"
-  (($(du -m /lab/disk.img | cut -f1) < 14)) # fstrim has freed fio's 16 MiB
+  (($(du -m "$3" | cut -f1) < 14)) # fstrim has freed fio's 16 MiB
   passed "discovery, a file system, fio and fstrim over $1"
 
-  for command in id-ctrl list-ns smart-log error-log fw-log effects-log show-regs; do nvme $command "$controller" >/dev/null; done
+  for command in id-ctrl list-ns smart-log error-log fw-log effects-log; do nvme $command "$controller" >/dev/null; done
   for command in id-ns ns-descs flush; do nvme $command "$disk" >/dev/null; done
+  for offset in 0 8 0x14 0x1c; do nvme get-property "$controller" -o $offset >/dev/null; done
   for feature in 1 2 4 6 7 0xb 0xf; do nvme get-feature "$controller" -f $feature >/dev/null; done
   fio_verify "$disk" --bs=1M --bsrange=1M-4M
   blkdiscard -fz -o 4096 -l 1M "$disk" 2>/dev/null

@@ -1,0 +1,93 @@
+package ibverbs
+
+import (
+	"encoding/binary"
+	"fmt"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/millrace-storage/millrace/internal/native"
+	"github.com/millrace-storage/millrace/internal/rdma"
+	"github.com/millrace-storage/millrace/internal/reactor"
+)
+
+// cq is a completion queue with a channel of its own, whose descriptor wakes the loop.
+type cq struct {
+	loop            *reactor.Loop
+	context         *cContext
+	handle, channel uintptr
+	fd              int
+	armed           bool
+	events          uintptr // taken, and acknowledged only at the end, since that takes a lock
+	raw             []cCompletion
+	args            [3]uintptr
+	ignored         [2]uintptr
+}
+
+func (d *device) NewCQ(loop *reactor.Loop, vector, entries int, _ func()) (rdma.CQ, error) {
+	c := &cq{loop: loop, context: d.context}
+	var err error
+	if c.channel, err = lib.createChannel.Create(addressOf(d.context)); err != nil {
+		return nil, fmt.Errorf("cannot create a completion channel: %w", err)
+	}
+	c.fd = int(native.Pointer[cChannel](c.channel).fd)
+	if c.handle, err = lib.createCQ.Create(addressOf(d.context), uintptr(entries), 0, c.channel, uintptr(vector)); err != nil {
+		lib.destroyChannel.Call(c.channel)
+		return nil, pin("a completion queue", 64*entries, err)
+	}
+	if err = unix.SetNonblock(c.fd, true); err == nil {
+		loop.Call(func() { err = loop.Watch(c.fd, reactor.Readable, c) })
+	}
+	if err != nil {
+		c.destroy()
+		return nil, err
+	}
+	return c, nil
+}
+
+// Ready takes the event. The loop polls next.
+func (c *cq) Ready(events reactor.Events) {
+	c.args = [3]uintptr{c.channel, addressOf(&c.ignored[0]), addressOf(&c.ignored[1])}
+	if int32(lib.getEvent.Call(c.args[:]...)) == 0 {
+		c.events++
+		c.armed = false
+	} else if events&reactor.HungUp != 0 { // the card is gone, and its connections are being told
+		c.loop.Unwatch(c.fd)
+	}
+}
+
+func (c *cq) Arm() {
+	if !c.armed {
+		c.args = [3]uintptr{c.handle}
+		c.armed = int32(native.Func(c.context.notifyCQ).Call(c.args[:2]...)) == 0
+	}
+}
+
+func (c *cq) Poll(into []rdma.Completion) int {
+	if len(c.raw) < len(into) {
+		c.raw = make([]cCompletion, len(into))
+	}
+	c.args = [3]uintptr{c.handle, uintptr(len(into)), addressOf(unsafe.SliceData(c.raw))}
+	n := max(int(int32(native.Func(c.context.pollCQ).Call(c.args[:]...))), 0)
+	for i := range n {
+		raw := &c.raw[i]
+		written := raw.opcode == wcReceiveWritten
+		into[i] = rdma.Completion{
+			ID: raw.id, QP: raw.qp, Length: raw.length, Status: rdma.Status(raw.status),
+			Immediate: binary.BigEndian.Uint32(raw.immediate[:]), HasImmediate: written || raw.flags&wcWithImmediate != 0, Written: written,
+		}
+	}
+	return n
+}
+
+func (c *cq) Close() {
+	c.loop.Call(func() { c.loop.Unwatch(c.fd) })
+	c.destroy()
+}
+
+func (c *cq) destroy() {
+	lib.ackCQ.Call(c.handle, c.events)
+	lib.destroyCQ.Call(c.handle)
+	lib.destroyChannel.Call(c.channel)
+}
