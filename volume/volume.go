@@ -83,6 +83,19 @@ type Descriptor interface {
 	Descriptor() (fd, alignment int)
 }
 
+// Starter reads and writes without a goroutine for each transfer, and so without a bound on their number.
+// Its methods must not block. Each tells done exactly once, on any goroutine, and uses p until then. A
+// transfer that is not whole has failed.
+type Starter interface {
+	StartRead(p []byte, offset int64, done Completer)
+	StartWrite(p []byte, offset int64, done Completer)
+}
+
+// Completer is told the end of a transfer. It does not block.
+type Completer interface {
+	Finished(err error)
+}
+
 // GeometryOf returns v's geometry, which is zero unless v is a Describer.
 func GeometryOf(v Volume) Geometry {
 	if d, ok := v.(Describer); ok {

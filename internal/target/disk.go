@@ -40,9 +40,13 @@ type Disk struct {
 	volume.Geometry
 	BlockShift int
 	CanDiscard bool
+	// Shared is nil unless other gateways may serve the volume too. Then a protocol offers no reservations
+	// (Reserve fails with ErrShared), and compare-and-write of only one block.
+	Shared volume.Shared
 
 	volume     volume.Volume
 	mapper     volume.Mapper
+	starter    volume.Starter
 	fd         int // for io_uring, or -1
 	alignment  int64
 	size       atomic.Int64
@@ -80,6 +84,11 @@ func (c *Catalog) NewDisk(name string, v volume.Volume, options DiskOptions) (*D
 	}
 	_, d.CanDiscard = v.(volume.Discarder)
 	d.mapper, _ = v.(volume.Mapper)
+	d.starter, _ = v.(volume.Starter)
+	if d.Shared, _ = v.(volume.Shared); d.Shared != nil {
+		d.ID, d.state = DeriveID(c.Server, name+"\x00"+d.Shared.Identity()), ""
+		d.Shared.OnGrowth(func() { d.growTo(v.Size()) })
+	}
 	if described, ok := v.(volume.Descriptor); ok {
 		fd, alignment := described.Descriptor()
 		d.fd, d.alignment = fd, int64(alignment)
@@ -115,10 +124,17 @@ func (d *Disk) Resize(size int64) error {
 	if wanted := max(size, d.Size()); actual < wanted {
 		return fmt.Errorf("volume %s has %d bytes, not %d, and cannot be grown from here", d.Name, actual, wanted)
 	}
-	if actual &^= int64(d.BlockSize - 1); d.size.Swap(actual) != actual {
-		d.catalog.Announce(Change{Kind: Resized, Disk: d}, nil)
-	}
+	d.growTo(actual)
 	return nil
+}
+
+func (d *Disk) growTo(size int64) {
+	size &^= int64(d.BlockSize - 1)
+	for before := d.Size(); before < size; before = d.Size() {
+		if d.size.CompareAndSwap(before, size) {
+			d.catalog.Announce(Change{Kind: Resized, Disk: d}, nil)
+		}
+	}
 }
 
 // flush makes finished writes durable. Flushes run one at a time, since the kernel reports a failure to
@@ -173,6 +189,7 @@ var (
 	ErrMiscompare = errors.New("the data differs")
 	ErrAborted    = errors.New("the operation was aborted")
 	ErrRemoved    = errors.New("the volume was removed")
+	ErrShared     = errors.New("the operation is not offered on a volume that gateways share")
 
 	errPanicked = errors.New("the volume panicked")
 )

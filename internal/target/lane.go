@@ -134,7 +134,7 @@ func (l *Lane) count(op *Op, err error) {
 // IsVolumeFault tells a failure of the storage from a refusal of what the host asked.
 func IsVolumeFault(err error) bool {
 	return !slices.ContainsFunc([]error{
-		ErrOutOfRange, ErrUnaligned, ErrReadOnly, ErrMiscompare, ErrAborted, ErrRemoved, reservation.ErrConflict,
+		ErrOutOfRange, ErrUnaligned, ErrReadOnly, ErrMiscompare, ErrAborted, ErrRemoved, ErrShared, reservation.ErrConflict,
 		reservation.ErrInvalidRelease, reservation.ErrInvalidKey, reservation.ErrInvalidType, reservation.ErrFull,
 	}, func(refusal error) bool { return errors.Is(err, refusal) })
 }

@@ -81,9 +81,11 @@ func (op *Op) run() {
 		op.finish(ErrAborted)
 	case op.Kind <= Flush && !d.Reservations().Allows(lane.attachment.ID, op.Kind >= Write):
 		op.finish(reservation.ErrConflict)
+	case d.Shared != nil && (op.Kind == Reserve || op.Kind == CompareAndWrite && op.Length > int64(d.BlockSize)):
+		op.finish(ErrShared)
 	case op.Kind == Barrier || op.Kind < Flush && op.Length == 0:
 		op.finish(nil)
-	case (op.Kind == Read || op.Kind == Write) && (op.runInMemory() || op.runOnRing()):
+	case (op.Kind == Read || op.Kind == Write) && (op.runInMemory() || op.runOnRing() || op.runOnStarter()):
 	default:
 		op.runOnWorker()
 	}
@@ -177,6 +179,26 @@ func (r *ringCompleter) Completed(result int32) {
 	}
 }
 
+func (op *Op) runOnStarter() bool {
+	starter := op.disk.starter
+	if starter == nil || op.Kind == Write && op.FUA {
+		return false
+	}
+	if op.outliveSubmit(); op.Kind == Write {
+		starter.StartWrite(op.Data.Bytes, op.Offset, (*starterCompleter)(op))
+	} else {
+		starter.StartRead(op.Data.Bytes, op.Offset, (*starterCompleter)(op))
+	}
+	return true
+}
+
+type starterCompleter Op
+
+func (s *starterCompleter) Finished(err error) {
+	s.err = err
+	s.lane.endpoint.Vector.Post((*workerResult)(s))
+}
+
 func (op *Op) transferred(err error) {
 	if err != nil || !op.FUA || op.Kind != Write {
 		op.finish(err)
@@ -223,9 +245,7 @@ func (op *Op) runBlocking() (err error) {
 	case Compare:
 		err = op.compare(op.Data.Bytes)
 	case CompareAndWrite:
-		if err = op.compare(op.Expected); err == nil {
-			err = op.transfer()
-		}
+		err = op.compareAndWrite()
 	case Discard:
 		if d.CanDiscard {
 			err = d.volume.(volume.Discarder).Discard(op.Offset, op.Length)
@@ -277,10 +297,29 @@ func (op *Op) compare(expected []byte) error {
 	return ErrMiscompare
 }
 
+func (op *Op) compareAndWrite() error {
+	if op.disk.Shared == nil {
+		if err := op.compare(op.Expected); err != nil {
+			return err
+		}
+		return op.transfer()
+	}
+	if written, err := op.disk.Shared.CompareAndWriteAt(op.Expected, op.Data.Bytes, op.Offset); written || err != nil {
+		return err
+	}
+	op.Mismatch = 0
+	_ = op.compare(op.Expected) // only to find the byte, which another gateway may have changed again
+	return ErrMiscompare
+}
+
 func (op *Op) finish(err error) {
 	lane, pending := op.lane, op.pending
 	op.disk.ranges.release(op.holder.span)
 	lane.count(op, err)
+	if err != nil && errors.Is(err, volume.ErrCutOff) {
+		lane.endpoint.Close(err)
+		err = ErrAborted
+	}
 	if !pending {
 		op.Done.Finished(err)
 		return

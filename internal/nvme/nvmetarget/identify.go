@@ -84,6 +84,9 @@ func describeNamespace(d *target.Disk) *nvme.Namespace {
 	if d.CanPersistReservations() {
 		ns.RESCAP |= 1
 	}
+	if d.Shared != nil {
+		ns.RESCAP, ns.NACWU = 0, 0
+	}
 	if d.ReadOnly {
 		ns.NSATTR = 1
 	}

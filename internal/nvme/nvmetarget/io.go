@@ -31,6 +31,11 @@ func (c *command) validateIO() nvme.Status {
 		op.Kind = target.Compare
 	case nvme.OpWriteZeroes:
 		op.Kind = target.Zero
+	case nvme.OpReservationRegister, nvme.OpReservationAcquire, nvme.OpReservationRelease, nvme.OpReservationReport:
+		if c.disk.Shared != nil {
+			return nvme.InvalidOpcode
+		}
+		return nvme.Success
 	default:
 		return nvme.Success
 	}

@@ -56,15 +56,30 @@ func (s *server) connectLine(scheme string, export *target.Export, address netip
 
 // register gives c a free id. Ids are reused as late as possible.
 func (s *server) register(c *controller) bool {
+	first, count := c.idRange()
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for range nvme.MaxControllerID {
-		if s.lastID = s.lastID%nvme.MaxControllerID + 1; s.controllers[s.lastID] == nil {
-			c.id, s.controllers[s.lastID] = s.lastID, c
+	for range count {
+		s.lastID = s.lastID%nvme.MaxControllerID + 1
+		if id := first + s.lastID%count; s.controllers[id] == nil {
+			c.id, s.controllers[id] = id, c
 			return true
 		}
 	}
 	return false
+}
+
+// idRange returns the ids that c may have. Hosts refuse two controllers of a subsystem with one id, so the
+// gateways of a shared volume divide them by their seats.
+func (c *controller) idRange() (first, count uint16) {
+	for _, disk := range c.disks() {
+		if disk != nil && disk.Shared != nil {
+			seat, seats := disk.Shared.Seat()
+			each := nvme.MaxControllerID / seats
+			return uint16(1 + seat*each), uint16(each)
+		}
+	}
+	return 1, nvme.MaxControllerID
 }
 
 func (s *server) unregister(c *controller) {
