@@ -62,6 +62,13 @@ type Listener interface {
 	Changed(Change)
 }
 
+// Revoker is a Listener whose connections carry other attachments too, and so should outlive this one.
+type Revoker interface {
+	// Revoked follows a Fence, when the export is no longer served to the host. It must not block, and must
+	// lead to the closing of all lanes.
+	Revoked(cause error)
+}
+
 // Attachment is one host's session with one export, over any number of connections. Its methods are safe
 // for concurrent use, and may be called on a loop unless they say otherwise.
 type Attachment struct {

@@ -144,7 +144,13 @@ func (c *Catalog) replace(name string, e *Export) {
 		a.listener.Changed(Change{Kind: DisksChanged})
 	}
 	for _, a := range revoked {
-		a.End(fmt.Errorf("%w: volume %s is no longer served to this host", access.ErrDenied, name))
+		cause := fmt.Errorf("%w: volume %s is no longer served to this host", access.ErrDenied, name)
+		if revoker, ok := a.listener.(Revoker); ok {
+			a.Fence()
+			revoker.Revoked(cause)
+		} else {
+			a.End(cause)
+		}
 	}
 	for _, a := range revoked {
 		<-a.Gone()
