@@ -67,8 +67,9 @@ func (s *service) endpoints(export *target.Export, bound, address netip.Addr) (e
 			}
 		}
 	}
-	for i := range endpoints {
-		if s.target.ConnectLine != nil {
+	for i, e := range endpoints {
+		_, b, _ := bindingOf(e.Scheme) // it came from one
+		if s.target.ConnectLine != nil && (!b.LinuxNeedsCard || e.Fabric != string(engine.Software)) {
 			endpoints[i].Connect = s.target.ConnectLine(endpoints[i].Scheme, export, address, ports)
 		}
 	}

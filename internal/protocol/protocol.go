@@ -15,6 +15,8 @@ type Binding struct {
 	Scheme string
 	Port   uint16
 	RDMA   bool
+	// LinuxNeedsCard says that Linux cannot use it on the software fabric, so no line is printed for that.
+	LinuxNeedsCard bool
 }
 
 // Protocol is both ends of one protocol.
