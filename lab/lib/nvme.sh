@@ -51,6 +51,7 @@ check_linux_host() {
   nvme resv-register "$disk" --crkey=0x1122 --rrega=1 >/dev/null
   passed "reservations over $1"
 
+  expect_warning "nvme[0-9]*: resetting controller"
   nvme reset "$controller"
   fio_verify "$disk" --size=2M
   disconnect_nvme
