@@ -136,7 +136,7 @@ func (s *Server) open(v *Volume) (*served, error) {
 	if s.volumes[foldName(name)] != nil {
 		return nil, fmt.Errorf("two volumes are named %s: rename one, as in NAME=SOURCE", name)
 	}
-	entry := &served{export: &target.Export{Name: name, Rules: s.rules, Folder: v.folder(), ReadOnly: v.ReadOnly, Secrets: target.Secrets(v.Secrets)}}
+	entry := &served{export: &target.Export{Name: name, Rules: s.rules, Folder: v.folder(), ReadOnly: v.ReadOnly, NoRootSquash: v.NoRootSquash, Secrets: target.Secrets(v.Secrets)}}
 	if len(v.Allow) > 0 {
 		if entry.export.Rules, err = access.Parse(v.Allow); err != nil {
 			return nil, err

@@ -26,6 +26,8 @@ type Volume struct {
 	Backend volume.Volume
 
 	ReadOnly bool
+	// NoRootSquash lets the root user of an NFS host act as root in a folder, rather than as nobody.
+	NoRootSquash bool
 	// BlockSize defaults to that of a device, and otherwise to 512.
 	BlockSize int
 	// Direct bypasses the page cache for a file. Block devices always do.

@@ -36,6 +36,7 @@ func serveCommand() *cobra.Command {
 			for _, arg := range args {
 				v := millrace.ParseVolume(arg)
 				v.ReadOnly, v.BlockSize, v.Direct = defaults.ReadOnly, defaults.BlockSize, defaults.Direct
+				v.NoRootSquash = defaults.NoRootSquash
 				config.Volumes = append(config.Volumes, v)
 			}
 			return serve(c.Context(), c.OutOrStdout(), config, command)
@@ -47,6 +48,7 @@ func serveCommand() *cobra.Command {
 	f.StringSliceVar(&config.Protocols, "protocols", nil, "a `list` of protocols (default: all that fit the volumes)")
 	f.StringToIntVar(&config.Ports, "port", nil, "another port, as `PROTOCOL=N`")
 	f.BoolVar(&defaults.ReadOnly, "read-only", false, "refuse writes")
+	f.BoolVar(&defaults.NoRootSquash, "no-root-squash", false, "let root on an NFS host act as root, rather than as nobody")
 	f.Var(sizeFlag{&defaults.BlockSize}, "block-size", "the logical block size (default: the device's, or 512)")
 	f.BoolVar(&defaults.Direct, "direct", false, "bypass the page cache for files")
 	f.StringVar(&config.Fabric, "fabric", "auto", "what carries RDMA: auto, hardware or software")

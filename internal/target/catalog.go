@@ -26,8 +26,10 @@ type Export struct {
 	// Folder is the path of an NFS export, which has no disks.
 	Folder   string
 	ReadOnly bool // of the folder
-	Rules    access.Rules
-	Secrets  Secrets
+	// NoRootSquash lets the root user of a host act as root in the folder.
+	NoRootSquash bool
+	Rules        access.Rules
+	Secrets      Secrets
 }
 
 // Secrets is what hosts must prove that they know, and what the server proves in return. Empty means none.
