@@ -8,6 +8,7 @@ import "github.com/millrace-storage/millrace/internal/initiator"
 //	Poll(done []*Request) int                reaps finished requests, and never waits
 //	Wait(ctx, done []*Request) (int, error)  reaps at least one, unless ctx ends or none is outstanding
 //	Outstanding() int                        counts the requests not yet reaped
+//	WakeOn(fd int) (stop func(), err error)  makes Wait return early when fd has something new to read
 //
 // Requests finish in any order.
 type Queue = initiator.Queue

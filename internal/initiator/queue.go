@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"sync"
+	"sync/atomic"
 
 	"github.com/millrace-storage/millrace/internal/fifo"
 	"github.com/millrace-storage/millrace/internal/reactor"
@@ -19,6 +20,7 @@ type Queue struct {
 	waiter      reactor.Waiter
 	watched     <-chan struct{} // the context whose end signals waiter
 	unwatch     func() bool
+	woken       atomic.Bool // by the descriptor of WakeOn
 
 	mu     sync.Mutex
 	inbox  []*Request
@@ -84,11 +86,25 @@ func (q *Queue) Wait(ctx context.Context, done []*Request) (int, error) {
 	q.watch(ctx)
 	for ctx.Err() == nil {
 		q.lane.vector.Wait(q.handOver(), &q.waiter, q.lane.polled)
-		if n := q.reap(done); n > 0 {
+		if n := q.reap(done); n > 0 || q.woken.Swap(false) {
 			return n, nil
 		}
 	}
 	return 0, ctx.Err()
+}
+
+// WakeOn makes Wait return, perhaps with no request, whenever a descriptor has something new to read. So one
+// goroutine can serve both. Call stop before closing the descriptor or the device.
+func (q *Queue) WakeOn(fd int) (stop func(), err error) {
+	v := q.lane.vector
+	err = ErrClosed
+	v.Call(func() {
+		err = v.Watch(fd, reactor.Readable|reactor.OnlyNews, reactor.HandlerFunc(func(reactor.Events) {
+			q.woken.Store(true)
+			v.Signal(&q.waiter)
+		}))
+	})
+	return func() { v.Call(func() { v.Unwatch(fd) }) }, err
 }
 
 // watch keeps its registration while the same context is passed, which saves an allocation per call.

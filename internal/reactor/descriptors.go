@@ -15,6 +15,8 @@ const (
 	Readable Events = unix.EPOLLIN
 	Writable Events = unix.EPOLLOUT
 	HungUp   Events = unix.EPOLLRDHUP | unix.EPOLLHUP | unix.EPOLLERR
+	// OnlyNews makes a watch edge-triggered.
+	OnlyNews Events = unix.EPOLLET
 )
 
 // Handler handles a descriptor's events, which are level-triggered.
