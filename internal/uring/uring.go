@@ -22,6 +22,7 @@ const (
 )
 
 const (
+	enterGetEvents    = 1 << 0
 	setupSQE128       = 1 << 10
 	featureSingleMmap = 1 << 0
 	featureNoDrop     = 1 << 1
@@ -47,8 +48,11 @@ type Entry struct {
 
 // SetBuffer points the entry at p, which must be off the Go heap or stay reachable until completion.
 func (e *Entry) SetBuffer(p []byte) {
-	e.Address, e.Length = uint64(uintptr(unsafe.Pointer(unsafe.SliceData(p)))), uint32(len(p))
+	e.Address, e.Length = AddressOf(p), uint32(len(p))
 }
+
+// AddressOf returns p's address as the kernel takes it.
+func AddressOf(p []byte) uint64 { return uint64(uintptr(unsafe.Pointer(unsafe.SliceData(p)))) }
 
 // WideCommand returns the 80 command bytes of an entry of a wide ring.
 func (e *Entry) WideCommand() *[80]byte { return (*[80]byte)(unsafe.Pointer(&e.Command)) }
@@ -88,7 +92,7 @@ type Ring struct {
 }
 
 // New sets up a ring for the given number of operations at once, a power of two. A wide ring has 128-byte
-// entries.
+// entries. Without a loop, the caller uses Enter and Poll instead, on one goroutine.
 func New(loop *reactor.Loop, entries uint32, wide bool) (*Ring, error) {
 	r := &Ring{loop: loop, entrySize: 64}
 	var p params
@@ -101,7 +105,7 @@ func New(loop *reactor.Loop, entries uint32, wide bool) (*Ring, error) {
 	}
 	r.fd = int(fd)
 	err := r.mapRings(&p)
-	if err == nil {
+	if err == nil && loop != nil {
 		err = loop.Watch(r.fd, reactor.Readable, reactor.HandlerFunc(func(reactor.Events) {}))
 	}
 	if err != nil {
@@ -112,7 +116,9 @@ func New(loop *reactor.Loop, entries uint32, wide bool) (*Ring, error) {
 	for slot := range p.sqEntries {
 		r.free = append(r.free, slot)
 	}
-	loop.AddPoller(r)
+	if loop != nil {
+		loop.AddPoller(r)
+	}
 	return r, nil
 }
 
@@ -140,9 +146,11 @@ func (r *Ring) mapRings(p *params) (err error) {
 
 // Close releases the ring. The kernel cancels what is in flight, and no completer is called.
 func (r *Ring) Close() {
-	r.loop.RemovePoller(r)
-	r.loop.StopTimer(&r.retry)
-	r.loop.Unwatch(r.fd)
+	if r.loop != nil {
+		r.loop.RemovePoller(r)
+		r.loop.StopTimer(&r.retry)
+		r.loop.Unwatch(r.fd)
+	}
 	r.unsubmitted, r.completions = 0, nil
 	r.release()
 }
@@ -169,7 +177,7 @@ func (r *Ring) Next(owner Completer) *Entry {
 	entry.userData = uint64(slot)
 	r.tail++
 	r.unsubmitted++
-	if !r.scheduled {
+	if !r.scheduled && r.loop != nil {
 		r.scheduled = true
 		r.loop.Defer((*submitter)(r))
 	}
@@ -182,15 +190,43 @@ func (s *submitter) Run() {
 	r := (*Ring)(s)
 	r.scheduled = false
 	for r.unsubmitted > 0 {
-		r.sqTail.Store(r.tail)
-		n, _, errno := unix.Syscall6(unix.SYS_IO_URING_ENTER, uintptr(r.fd), uintptr(r.unsubmitted), 0, 0, 0, 0)
-		if errno != 0 || n == 0 { // the kernel is short of memory for now
+		if n, errno := r.enter(0); errno != 0 || n == 0 { // the kernel is short of memory for now
 			r.loop.StartTimer(&r.retry, time.Millisecond, s)
 			return
 		}
-		r.unsubmitted -= uint32(n)
 	}
 }
+
+func (r *Ring) enter(flags uintptr) (submitted uint32, errno unix.Errno) {
+	r.sqTail.Store(r.tail)
+	n, _, errno := unix.Syscall6(unix.SYS_IO_URING_ENTER, uintptr(r.fd), uintptr(r.unsubmitted), flags&enterGetEvents, flags, 0, 0)
+	if errno != 0 {
+		return 0, errno
+	}
+	r.unsubmitted -= uint32(n)
+	return uint32(n), 0
+}
+
+// Enter submits the entries of a ring that has no loop. With wait it blocks until there is a completion, or a signal.
+func (r *Ring) Enter(wait bool) error {
+	var flags uintptr
+	if wait {
+		flags = enterGetEvents
+	}
+	for first := wait; first || r.unsubmitted > 0; first = false {
+		switch _, errno := r.enter(flags); errno {
+		case 0, unix.EINTR:
+		case unix.EAGAIN:
+			time.Sleep(time.Millisecond)
+		default:
+			return fmt.Errorf("enter io_uring: %w", errno)
+		}
+	}
+	return nil
+}
+
+// Descriptor is readable whenever the ring has completions.
+func (r *Ring) Descriptor() int { return r.fd }
 
 // Poll implements reactor.Poller.
 func (r *Ring) Poll() bool {
