@@ -8,7 +8,7 @@ import (
 func init() {
 	register(&protocol.Protocol{
 		Name:     "rnbd",
-		Bindings: []protocol.Binding{{Scheme: "rnbd", Port: 1234, RDMA: true, LinuxNeedsCard: true}},
+		Bindings: []protocol.Binding{{Scheme: "rnbd", Port: rnbd.Port, RDMA: true, LinuxNeedsCard: true}},
 		Serve:    rnbd.Serve,
 		Options:  rnbd.Options, NewDriver: rnbd.NewDriver, QueuePerCore: true,
 	})

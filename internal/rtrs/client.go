@@ -153,9 +153,12 @@ func refusalOf(err error) unix.Errno {
 	return 0
 }
 
-func explainRefusal(err error) error {
+func explainRefusal(err error, software bool) error {
 	switch errno := refusalOf(err); errno {
 	case 0:
+		if _, refused := errors.AsType[*rdma.RejectedError](err); refused && software { // as Linux's server does on siw
+			return fmt.Errorf("%w without a reason: %w", err, ErrNoImmediate)
+		}
 		return err
 	case unix.ENXIO:
 		return fmt.Errorf("%w: it does not have this session, so this path leads to another server than the first", err)

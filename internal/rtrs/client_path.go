@@ -113,7 +113,7 @@ func (p *ClientPath) dial(ctx context.Context, v *engine.Vector, request connect
 		return nil, nil, fmt.Errorf("%s: %w", c.conn.Caps.Name, ErrNoImmediate)
 	}
 	if err != nil {
-		return nil, nil, explainRefusal(err)
+		return nil, nil, explainRefusal(err, c.conn != nil && c.conn.Caps.Software)
 	}
 	return c, accepted.PrivateData, nil
 }
