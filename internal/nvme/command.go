@@ -48,6 +48,8 @@ const (
 	FabricsPropertySet = 0x00
 	FabricsConnect     = 0x01
 	FabricsPropertyGet = 0x04
+	FabricsAuthSend    = 0x05
+	FabricsAuthReceive = 0x06
 )
 
 // Bits of a command's flags.

@@ -19,6 +19,9 @@ const (
 	NoFlowControl = 1 << 18
 	// HeadUnused, as the head in Connect's completion, grants that.
 	HeadUnused = 0xffff
+	// ConnectAuthenticate and ConnectSecureChannel, in its result, say what the host must do next.
+	ConnectAuthenticate  = 1 << 17
+	ConnectSecureChannel = 1 << 18
 	// AdminQueueSize is the least, and on RDMA the most, entries of an admin queue.
 	AdminQueueSize = 32
 )

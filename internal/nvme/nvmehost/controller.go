@@ -82,8 +82,9 @@ func (c *controller) connect(ctx context.Context, v *engine.Vector, id uint16, s
 		return nil, fmt.Errorf("%w: the server has no subsystem %q", initiator.ErrNotFound, c.subsystem)
 	case err != nil:
 		return nil, err
-	case result>>16&0xffff != 0:
-		return nil, fmt.Errorf("%w: the server demands authentication", initiator.ErrDenied)
+	}
+	if err := c.authenticate(ctx, q, result); err != nil {
+		return nil, err
 	}
 	if id == 0 {
 		c.id = uint16(result)

@@ -15,11 +15,12 @@ import (
 	"github.com/millrace-storage/millrace/internal/engine"
 	"github.com/millrace-storage/millrace/internal/initiator"
 	"github.com/millrace-storage/millrace/internal/nvme"
+	"github.com/millrace-storage/millrace/internal/nvme/dhchap"
 	"github.com/millrace-storage/millrace/internal/nvme/nvmetcp"
 )
 
 // Options are the URL parameters of NVMe, named as in Linux.
-var Options = []string{"hostnqn", "hostid", "hdr_digest", "data_digest"}
+var Options = []string{"hostnqn", "hostid", "hdr_digest", "data_digest", hostKeyOption, controllerKeyOption}
 
 // maxDiscoveryRecords bounds what a server can make its host read.
 const maxDiscoveryRecords = 1 << 16
@@ -29,6 +30,8 @@ type driver struct {
 	hostNQN string
 	hostID  uuid.UUID
 	digests uint8
+
+	hostKey, controllerKey *dhchap.Key
 
 	mu        sync.Mutex
 	name      string // short until discovery has resolved it
@@ -73,7 +76,7 @@ func newDriver(t initiator.Target) (*driver, error) {
 			d.digests |= digest
 		}
 	}
-	return d, nil
+	return d, d.loadKeys()
 }
 
 // List implements protocol.Protocol.

@@ -23,6 +23,10 @@ func (c *command) executeFabrics() {
 		c.queue.controller.getProperty(c)
 	case nvme.FabricsPropertySet:
 		c.queue.controller.setProperty(c)
+	case nvme.FabricsAuthSend:
+		c.authenticationSend()
+	case nvme.FabricsAuthReceive:
+		c.authenticationReceive()
 	default:
 		c.fail(nvme.InvalidOpcode)
 	}
@@ -59,6 +63,9 @@ func (c *command) connect() (nvme.Status, uint64) {
 		return status, result
 	}
 	q.id, q.size, q.head, q.noFlowControl = id, size, 1, c.Dword(11)&nvme.NoFlowControl != 0
+	if q.locked {
+		return nvme.Success, uint64(q.controller.id) | nvme.ConnectAuthenticate
+	}
 	q.endpoint.Established()
 	return nvme.Success, uint64(q.controller.id)
 }
@@ -70,6 +77,7 @@ func (q *queue) connectAdmin(data *nvme.ConnectData, keepAlive time.Duration) (n
 		caller: target.Caller{Peer: q.endpoint.Peer, Protocol: "nvme+tcp", Name: nvme.Text(data.Host[:]), ID: registrantOf(data.HostID)},
 		queues: map[uint16]*queue{}, queueCount: maxIOQueues,
 	}
+	ctrl.caller.Authenticates = authenticates
 	if q.announced != nil {
 		ctrl.caller.Protocol = "nvme+rdma"
 	}
@@ -97,7 +105,7 @@ func (q *queue) connectAdmin(data *nvme.ConnectData, keepAlive time.Duration) (n
 		q.lane.Close()
 		return nvme.ControllerBusy, 0
 	}
-	q.controller = ctrl
+	q.controller, q.locked = ctrl, authenticates(ctrl.secrets())
 	ctrl.keptAlive()
 	return nvme.Success, 0
 }
@@ -113,7 +121,15 @@ func (q *queue) connectIO(data *nvme.ConnectData, id uint16) (nvme.Status, uint6
 		return nvme.ConnectInvalid, nvme.WrongHostNQN
 	case data.HostID != ctrl.hostID && data.HostID != [16]byte{}:
 		return nvme.ConnectInvalid, nvme.WrongHostID
+	case authenticates(ctrl.secrets()):
+		q.controller, q.locked = ctrl, true
+		return nvme.Success, 0
 	}
+	return q.join(ctrl, id)
+}
+
+// join makes q one of a controller's I/O queues.
+func (q *queue) join(ctrl *controller, id uint16) (nvme.Status, uint64) {
 	ctrl.mu.Lock()
 	defer ctrl.mu.Unlock()
 	switch {

@@ -75,7 +75,9 @@ func (c *controller) queueClosed(q *queue) {
 	if q != c.admin {
 		c.mu.Lock()
 		defer c.mu.Unlock()
-		delete(c.queues, q.id)
+		if c.queues[q.id] == q { // one that never authenticated has no place there
+			delete(c.queues, q.id)
+		}
 		return
 	}
 	q.endpoint.Vector.StopTimer(&c.timer)

@@ -39,6 +39,9 @@ type queue struct {
 	noFlowControl bool
 	// announced is what an RDMA host said of the queue before Connect.
 	announced *nvme.RDMARequest
+	// locked says that the queue may do nothing but authenticate.
+	locked bool
+	auth   *authentication // nil until it tries
 
 	active    []*command // those not yet answered
 	fuseFirst *command   // if the last command opened a pair
@@ -147,6 +150,10 @@ func (c *command) validate() nvme.Status {
 		return nvme.Success
 	case q.controller == nil:
 		return nvme.SequenceError
+	case c.isAuthentication():
+		return c.validateAuthentication()
+	case q.locked:
+		return nvme.AuthRequired
 	case q.id != 0:
 		return c.validateIO()
 	}

@@ -51,7 +51,8 @@ func Serve(e *engine.Engine, catalog *target.Catalog) (protocol.Server, error) {
 func (s *server) nqn(export string) string { return s.catalog.QualifiedName("nqn", export) }
 
 func (s *server) connectLine(scheme string, export *target.Export, address netip.Addr, ports map[string]uint16) string {
-	return fmt.Sprintf("nvme connect -t %s -a %s -s %d -n %s", strings.TrimPrefix(scheme, "nvme+"), address, ports[scheme], s.nqn(export.Name))
+	return fmt.Sprintf("nvme connect -t %s -a %s -s %d -n %s", strings.TrimPrefix(scheme, "nvme+"), address, ports[scheme], s.nqn(export.Name)) +
+		keyOptions(export.Secrets)
 }
 
 // register gives c a free id. Ids are reused as late as possible.
