@@ -1,0 +1,3 @@
+package main
+
+import _ "github.com/millrace-storage/millrace/volume/rbd" // rbd:POOL/IMAGE
