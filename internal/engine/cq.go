@@ -9,7 +9,7 @@ import (
 
 const (
 	// sharedCQEntries is the least size of a pooled CQ, where the device allows it.
-	sharedCQEntries = 16384
+	sharedCQEntries = 8192
 	// pollBudget bounds the completions of one CQ in one turn, so that other sources get theirs.
 	pollBudget = 256
 )
