@@ -1,0 +1,173 @@
+package folder
+
+import (
+	"math"
+	"sync"
+	"sync/atomic"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/millrace-storage/millrace/internal/nfs"
+)
+
+// File is a regular file that is open for I/O, and shared by all callers.
+type File struct {
+	folder   *Folder
+	id       identity
+	handle   Handle
+	fd       int
+	writable bool
+	holders  atomic.Int32 // the table and each call; zero once it is closed
+	trusted  atomic.Int64 // until this time of reactor.Clock
+	dirty    atomic.Bool
+	// syncing lets no sync succeed between another's failure and the change of the verifier.
+	syncing sync.Mutex
+}
+
+func (f *File) hold() bool {
+	for n := f.holders.Load(); n > 0; n = f.holders.Load() {
+		if f.holders.CompareAndSwap(n, n+1) {
+			return true
+		}
+	}
+	return false
+}
+
+// Release ends one call's use. It never blocks.
+func (f *File) Release() {
+	if f.holders.Add(-1) == 0 {
+		go unix.Close(f.fd) // which may free a deleted file's space
+	}
+}
+
+// Read fills p, unless the file ends first, and sets a. With NoWait it reads only what is in memory.
+func (f *File) Read(c *Caller, p []byte, offset uint64, a *nfs.Attributes) (n int, end bool, err error) {
+	flags := 0
+	if c.NoWait && !f.folder.InMemory {
+		if flags = unix.RWF_NOWAIT; !f.folder.local {
+			return 0, false, ErrWouldBlock
+		}
+	}
+	if err = f.folder.stat(f.fd, a); err == nil {
+		err = c.mayUse(a, false)
+	}
+	if err != nil || offset >= a.Size {
+		return 0, true, err
+	}
+	for p = p[:min(uint64(len(p)), a.Size-offset)]; n < len(p); {
+		got, errno := readAt(f.fd, p[n:], offset+uint64(n), flags)
+		switch {
+		case flags != 0 && (errno != 0 || got == 0):
+			return 0, false, ErrWouldBlock
+		case errno == unix.EINTR:
+		case errno != 0:
+			return 0, false, errno
+		case got == 0:
+			return n, true, nil
+		default:
+			n += got
+		}
+	}
+	return n, offset+uint64(n) == a.Size, nil
+}
+
+// readAt is preadv2 without the allocation of unix.Preadv2.
+func readAt(fd int, p []byte, offset uint64, flags int) (int, unix.Errno) {
+	vector := unix.Iovec{Base: &p[0]}
+	vector.SetLen(len(p))
+	n, _, errno := unix.Syscall6(unix.SYS_PREADV2, uintptr(fd), uintptr(unsafe.Pointer(&vector)), 1, uintptr(offset), uintptr(offset>>32), uintptr(flags))
+	return int(n), errno
+}
+
+// Write is one of a batch of writes.
+type Write struct {
+	Caller *Caller
+	Offset uint64
+	Data   []byte
+	Stable bool
+	Err    error // the outcome
+}
+
+// Write makes a batch of one host's writes as one change, with one sync for those that are stable. It returns
+// the verifier under which they were made. Once cancelled is set they no longer start. With NoWait, all get
+// ErrWouldBlock or none.
+func (f *File) Write(writes []*Write, cancelled *atomic.Bool) (change nfs.Change, verifier uint64) {
+	mu := f.folder.lockOf(f.id.inode)
+	err := writes[0].Caller.lock(mu)
+	if err != nil {
+		failAll(writes, err, false)
+		return change, 0
+	}
+	verifier = f.folder.Verifier()
+	if err = f.folder.stat(f.fd, &change.Before); cancelled.Load() {
+		err = unix.ECANCELED
+	}
+	stable := false
+	for _, w := range writes {
+		if w.Err = err; err == nil {
+			w.Err = f.write(w, &change.Before)
+		}
+		stable = stable || w.Stable && w.Err == nil
+	}
+	f.dirty.Store(true)
+	_ = f.folder.stat(f.fd, &change.After) // a failure leaves no attributes, which is allowed
+	if mu.Unlock(); stable {
+		if after, err := f.sync(); err != nil {
+			failAll(writes, err, true)
+		} else if after != verifier { // another sync may have been told of this data's loss
+			failAll(writes, nfs.TryLater, true)
+		}
+	}
+	return change, verifier
+}
+
+func failAll(writes []*Write, err error, onlyStable bool) {
+	for _, w := range writes {
+		if w.Stable || !onlyStable {
+			w.Err = err
+		}
+	}
+}
+
+func (f *File) write(w *Write, a *nfs.Attributes) error {
+	if err := w.Caller.mayUse(a, true); err != nil {
+		return err
+	}
+	if w.Offset > math.MaxInt64-uint64(len(w.Data)) {
+		return unix.EFBIG
+	}
+	if err := dropSetID(w.Caller, f.fd, a.Mode); err != nil {
+		return err
+	}
+	for done := 0; done < len(w.Data); {
+		n, err := unix.Pwrite(f.fd, w.Data[done:], int64(w.Offset)+int64(done))
+		switch {
+		case is(err, unix.EINTR):
+		case err != nil:
+			return err
+		case n == 0:
+			return unix.EIO
+		default:
+			done += n
+		}
+	}
+	return nil
+}
+
+// sync returns the verifier as of its end.
+func (f *File) sync() (uint64, error) {
+	f.syncing.Lock()
+	defer f.syncing.Unlock()
+	f.dirty.Store(false)
+	err := f.folder.sync(f.fd)
+	return f.folder.Verifier(), err
+}
+
+// Commit makes all writes durable, and sets a. They are safe if they were made under the verifier that it returns.
+func (f *File) Commit(a *nfs.Attributes) (verifier uint64, err error) {
+	if verifier, err = f.sync(); err == nil {
+		err = f.folder.stat(f.fd, a)
+	}
+	return verifier, err
+}

@@ -1,0 +1,101 @@
+package nfsserver
+
+import (
+	"errors"
+	"sync/atomic"
+
+	"github.com/millrace-storage/millrace/internal/engine"
+	"github.com/millrace-storage/millrace/internal/nfs"
+	"github.com/millrace-storage/millrace/internal/nfs/folder"
+	"github.com/millrace-storage/millrace/internal/oncrpc"
+	"github.com/millrace-storage/millrace/internal/oncrpc/rpcserver"
+	"github.com/millrace-storage/millrace/internal/target"
+)
+
+// connection is one host's connection, which may use any number of exports. It belongs to its loop.
+type connection struct {
+	server   *server
+	endpoint *engine.Endpoint
+	scheme   string
+	sessions []*session
+	batches  []*batch // the writes that wait for a worker, or have one, by file
+	spare    []*batch
+	closed   atomic.Bool
+}
+
+// session is a connection's use of one export.
+type session struct {
+	*export
+	tag        folder.Tag
+	attachment *target.Attachment
+	lane       *target.Lane
+}
+
+func (s *server) newConnection(endpoint *engine.Endpoint, scheme string) *connection {
+	return &connection{server: s, endpoint: endpoint, scheme: scheme}
+}
+
+func (c *connection) asCaller() target.Caller {
+	return target.Caller{Peer: c.endpoint.Peer, Protocol: c.scheme, WantsFolder: true}
+}
+
+// session admits the host to an export when it first uses it. Knowing a handle admits nobody.
+func (c *connection) session(tag folder.Tag) (*session, error) {
+	for _, s := range c.sessions {
+		if s.tag == tag {
+			return s, nil
+		}
+	}
+	e := c.server.find(tag)
+	if e == nil {
+		return nil, nfs.Stale
+	}
+	attachment, lane, err := c.server.catalog.Attach(e.name, c.asCaller(), c, c.endpoint)
+	switch {
+	case errors.Is(err, target.ErrNotFound):
+		return nil, nfs.Stale
+	case err != nil:
+		return nil, nfs.Denied
+	case attachment.Export().Folder != e.path || c.server.find(tag) != e: // the export is being replaced
+		lane.Close()
+		return nil, nfs.TryLater
+	}
+	s := &session{e, tag, attachment, lane}
+	c.sessions = append(c.sessions, s)
+	return s, nil
+}
+
+// Changed implements target.Listener. All news is about disks.
+func (*connection) Changed(target.Change) {}
+
+func (c *connection) Closed() {
+	c.closed.Store(true)
+	for _, s := range c.sessions {
+		s.lane.Close()
+	}
+}
+
+func (c *connection) Serve(call *rpcserver.Call) {
+	r, _ := call.State.(*request)
+	if r == nil {
+		r = &request{Call: call, conn: c}
+		call.State = r
+	}
+	r.session, r.err, r.moved, r.start, r.born = nil, nil, 0, len(call.Results), c.endpoint.Vector.Now()
+	switch {
+	case call.Program != nfs.Program && call.Program != nfs.MountProgram:
+		call.Refuse(oncrpc.NoProgram)
+	case call.Version != nfs.Version:
+		call.Refuse(oncrpc.NoVersion, nfs.Version, nfs.Version)
+	case call.Number == nfs.Null:
+		call.Finish()
+	case len(call.Args.Rest) > rpcserver.MaxArguments && call.Procedure != writeProcedure:
+		call.Refuse(oncrpc.GarbageArguments)
+	case call.Program == nfs.MountProgram:
+		r.serveMount()
+	case call.Number > nfs.Commit:
+		call.Refuse(oncrpc.NoProcedure)
+	default:
+		r.serveNFS()
+	}
+}

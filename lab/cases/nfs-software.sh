@@ -1,0 +1,11 @@
+# Linux's NFS client and server against ours, which runs natively: over siw to the software provider, and over TCP.
+# packages: nfs-common nfs-kernel-server rpcbind git
+source /lab/lib/nfs.sh
+soft_rdma siw
+make_export
+start_server host share --no-root-squash
+for scheme in nfs+rdma nfs; do
+  check_linux_mount $scheme
+done
+check_restart nfs+rdma host share --no-root-squash
+stop_server
