@@ -16,10 +16,11 @@ func init() { commands = append(commands, cpCommand) }
 func cpCommand() *cobra.Command {
 	var options transfer.Options
 	c := &cobra.Command{
-		Use:     "cp SOURCE DEST",
-		Short:   "Copy between files and URLs, keeping holes",
-		Example: "  millrace cp root.img nvme+rdma://10.0.0.1/disk --force\n  millrace cp nvme+tcp://10.0.0.1/disk backup.img",
-		Args:    exactArgs(2),
+		Use:   "cp SOURCE DEST",
+		Short: "Copy between files, folders and URLs, keeping holes",
+		Example: "  millrace cp root.img nvme+rdma://10.0.0.1/disk --force\n  millrace cp nvme+tcp://10.0.0.1/disk backup.img\n" +
+			"  millrace cp photos nfs+rdma://10.0.0.1/share",
+		Args: exactArgs(2),
 		RunE: func(c *cobra.Command, args []string) error {
 			if term.IsTerminal(int(os.Stderr.Fd())) {
 				display := mpb.New(mpb.WithOutput(os.Stderr))

@@ -1,11 +1,16 @@
-// Package transfer copies between files and volumes, and keeps holes.
+// Package transfer copies between files, folders and volumes, and keeps holes.
 package transfer
 
 import (
 	"bytes"
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
+	"io/fs"
+	"os"
+	"sync"
 
 	"golang.org/x/sync/errgroup"
 
@@ -20,6 +25,10 @@ const (
 	holeSize = 64 << 10
 	// maxHole keeps the progress moving through a long hole.
 	maxHole = 1 << 30
+	// maxAttempts bounds the copies of one file to a server that keeps restarting.
+	maxAttempts = 3
+	// draftPrefix starts the name of a file until it is complete.
+	draftPrefix = ".millrace-"
 )
 
 // Options says how to copy.
@@ -49,27 +58,82 @@ type sink interface {
 	io.Closer
 }
 
-// Copy copies a file or URL to a file or URL. A volume that is larger than the source keeps its tail.
+// Copy copies a file, a folder or a URL to another. A volume that is larger than the source keeps its tail.
 func Copy(ctx context.Context, client *millrace.Client, from, to string, options Options) error {
+	err := copyAny(ctx, client, from, to, options)
+	if err != nil && ctx.Err() != nil {
+		return fmt.Errorf("the copy is incomplete: %w", context.Cause(ctx))
+	}
+	return err
+}
+
+func copyAny(ctx context.Context, client *millrace.Client, from, to string, options Options) error {
+	folder, err := openSourceTree(ctx, client, from)
+	if err != nil {
+		return err
+	}
+	if folder != nil {
+		defer folder.Close()
+		out, name, err := openDestinationTree(ctx, client, to, from)
+		if err != nil {
+			return err
+		}
+		defer out.Close()
+		return copyTree(ctx, folder, out, name, options)
+	}
 	in, err := openSource(ctx, client, from)
 	if err != nil {
 		return err
 	}
 	defer in.Close()
-	out, err := openSink(ctx, client, to, from, in.Size(), options.Force)
+	open := func() (sink, error) { return openSink(ctx, client, to, from, in.Size(), options.Force) }
+	if isNFS(to) {
+		out, name, err := openRemoteDestination(ctx, client, to, from)
+		if err != nil {
+			return err
+		}
+		defer out.Close()
+		open = func() (sink, error) { return out.create(name, in.Size(), permissionsOf(from), options.Force) }
+	}
+	progress := sync.OnceValue(func() func(int64) { return options.start(in.Size()) }) // so that a refusal shows no bar
+	return copyFile(ctx, in, open, func(bytes int64) { progress()(bytes) })
+}
+
+// permissionsOf returns the permissions for a new copy of a source, where no umask applies.
+func permissionsOf(from string) fs.FileMode {
+	if info, err := os.Stat(from); err == nil && info.Mode().IsRegular() {
+		return info.Mode().Perm()
+	}
+	return 0o600
+}
+
+func (o *Options) start(total int64) func(int64) {
+	if o.Progress == nil {
+		return func(int64) {}
+	}
+	return o.Progress(total)
+}
+
+// copyFile starts again if an NFS server may have lost a part.
+func copyFile(ctx context.Context, in source, open func() (sink, error), progress func(int64)) (err error) {
+	for range maxAttempts {
+		if err = copyOnce(ctx, in, open, progress); !errors.Is(err, millrace.ErrWritesLost) {
+			break
+		}
+		progress = func(int64) {}
+	}
+	return err
+}
+
+func copyOnce(ctx context.Context, in source, open func() (sink, error), progress func(int64)) error {
+	out, err := open()
 	if err != nil {
 		return err
 	}
 	defer out.Close()
 	// Closing a device fails the calls that wait for it.
 	defer context.AfterFunc(ctx, func() { interrupt(in, out) })()
-	progress := func(int64) {}
-	if options.Progress != nil {
-		progress = options.Progress(in.Size())
-	}
-	if err := copyBytes(ctx, in, out, progress); ctx.Err() != nil {
-		return fmt.Errorf("the copy is incomplete: %w", context.Cause(ctx))
-	} else if err != nil {
+	if err := cmp.Or(copyBytes(ctx, in, out, progress), ctx.Err()); err != nil {
 		return err
 	}
 	return out.commit(ctx)

@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"net/url"
 	"os"
 	"path/filepath"
 	"strings"
@@ -66,18 +65,19 @@ func (b blockSink) zero(offset, length int64) error {
 func (b blockSink) commit(context.Context) error { return b.Flush() }
 
 func openLocalSink(name, from string, size int64, force bool) (sink, error) {
-	if info, err := os.Stat(name); err == nil && info.IsDir() {
-		if u, err := url.Parse(from); err == nil && millrace.IsURL(from) {
-			from = u.Path
-		}
-		name = filepath.Join(name, filepath.Base(from))
+	if isFolder(name) {
+		name = filepath.Join(name, baseName(from))
 	} else if strings.HasSuffix(name, "/") {
 		return nil, fmt.Errorf("there is no folder %q: create it first", name)
 	}
+	return openLocalFile(name, size, 0o666, force)
+}
+
+func openLocalFile(name string, size int64, perm fs.FileMode, force bool) (sink, error) {
 	info, err := os.Stat(name)
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
-		return newFileSink(name, size, nil, 0o666)
+		return newFileSink(name, size, nil, perm)
 	case err != nil:
 		return nil, err
 	case !force:
@@ -107,7 +107,7 @@ type fileSink struct {
 }
 
 func newFileSink(name string, size int64, replaces *file.File, mode fs.FileMode) (*fileSink, error) {
-	draft, err := os.OpenFile(filepath.Join(filepath.Dir(name), ".millrace-"+rand.Text()), os.O_WRONLY|os.O_CREATE|os.O_EXCL, mode)
+	draft, err := os.OpenFile(filepath.Join(filepath.Dir(name), draftPrefix+rand.Text()), os.O_WRONLY|os.O_CREATE|os.O_EXCL, mode)
 	if err != nil {
 		return nil, fmt.Errorf("cannot write %q: %w: check its folder", name, errors.Unwrap(err))
 	}

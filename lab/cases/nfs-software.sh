@@ -1,8 +1,8 @@
-# Linux's NFS client and server against ours, which runs natively: over siw to the software provider, and over TCP.
-# packages: nfs-common nfs-kernel-server rpcbind git
+# Linux's NFS client against our server, which runs natively: over siw to the software provider, and over TCP.
+# packages: nfs-common git
 source /lab/lib/nfs.sh
 soft_rdma siw
-make_export
+make_export host share
 start_server host share --no-root-squash
 for scheme in nfs+rdma nfs; do
   check_linux_mount $scheme

@@ -4,13 +4,18 @@ modprobe -a nfsv3 rpcrdma
 # mount_printed nfs|nfs+rdma NAME: runs the line that serve printed, which mounts on /mnt.
 mount_printed() { eval "$(printed "$1" "$2")"; }
 
-# make_export: fills the folder "share" of /lab, natively. It is a tmpfs only where a case mounts one there.
-make_export() {
-  on_host 'mkdir -p share/many && cd share && (cd many && seq 100000 | xargs touch) &&
-    tar -C "$(go env GOROOT)/src" -chf ../source.tar container go/ast text/tabwriter &&
-    git init -q origin && tar -C origin -xf ../source.tar && cd origin && git add . &&
-    git -c user.name=lab -c user.email=lab@example.invalid commit -qm source && git gc -q'
+# make_source: packs some of Go's source as /lab/source.tar, and unpacks it in /run/source.
+make_source() {
+  on_host 'tar -C "$(go env GOROOT)/src" -chf source.tar container go/ast text/tabwriter'
   mkdir /run/source && tar -C /run/source -xf /lab/source.tar
+}
+
+# make_export SIDE FOLDER: fills a folder with 100,000 files, and a git repository of the source.
+make_export() {
+  make_source
+  on_host 'git init -q origin && cd origin && tar -xf ../source.tar && git add . &&
+    git -c user.name=lab -c user.email=lab@example.invalid commit -qm source && git -c gc.writeCommitGraph=false gc -q'
+  on "$1" "mkdir -p $2/many && cp -r origin/.git $2/origin && cd $2/many && seq 100000 | xargs touch"
 }
 
 # check_linux_mount nfs|nfs+rdma: what a Linux host does with our export "share".

@@ -22,7 +22,7 @@ type FS struct {
 	maxTransfer int
 }
 
-// NewFS returns the folder that a session has opened.
+// NewFS returns the folder that a session has opened. It uses the poll queues, if there are any.
 func NewFS(session *initiator.Session) (*FS, error) {
 	d, ok := session.Driver().(*driver)
 	if !ok {
@@ -32,7 +32,7 @@ func NewFS(session *initiator.Session) (*FS, error) {
 		return nil, unix.ENOTDIR
 	}
 	call := func(c *command) error {
-		return session.Do(context.Background(), &initiator.Request{Op: initiator.Custom, Command: c}, false)
+		return session.Do(context.Background(), &initiator.Request{Op: initiator.Custom, Command: c}, true)
 	}
 	return &FS{call, d.root, session.Info().MaxTransfer}, nil
 }
