@@ -1,9 +1,17 @@
 package millrace
 
 import (
+	"cmp"
+	"errors"
+	"fmt"
 	"log/slog"
+	"maps"
+	"slices"
+	"strings"
 
+	"github.com/millrace-storage/millrace/internal/access"
 	"github.com/millrace-storage/millrace/internal/engine"
+	"github.com/millrace-storage/millrace/internal/loglimit"
 )
 
 // Config describes a server. The zero value serves nothing, to root and this user, on 127.0.0.1.
@@ -24,7 +32,10 @@ type Config struct {
 	Name string
 	// StateDir defaults to $STATE_DIRECTORY, or else to millrace in the XDG state folder.
 	StateDir string
-	// Logger gets warnings and errors. The default drops them.
+	// Patient lets the server start although some storage or address is missing. It serves the rest, lists
+	// the gaps in Status, and tries them again every second.
+	Patient bool
+	// Logger gets warnings and errors, at a rate that no peer can raise. The default drops them.
 	Logger *slog.Logger
 	Engine Engine
 }
@@ -48,9 +59,70 @@ type Engine struct {
 	PrivateCQs, PrivateReceives bool
 }
 
+// ConfigError says which setting of a Config is at fault. Its text is that of Err.
+type ConfigError struct {
+	// Key is the setting's path in the configuration file, with indices from 0, as in volume.2.allow.0.
+	Key string
+	Err error
+}
+
+func (e *ConfigError) Error() string { return e.Err.Error() }
+func (e *ConfigError) Unwrap() error { return e.Err }
+
+// blame puts a path in front of err's key. It returns nil for nil.
+func blame(err error, path ...any) error {
+	if err == nil {
+		return nil
+	}
+	if inner, ok := errors.AsType[*ConfigError](err); ok {
+		path, err = append(path, inner.Key), inner.Err
+	}
+	return &ConfigError{Key: strings.Join(strings.Fields(fmt.Sprintln(path...)), "."), Err: err}
+}
+
+// parseRules blames the rule at fault.
+func parseRules(allow []string) (access.Rules, error) {
+	for i, rule := range allow {
+		if _, err := access.Parse([]string{rule}); err != nil {
+			return access.Rules{}, blame(err, "allow", i)
+		}
+	}
+	return access.Parse(allow)
+}
+
+// clone shares no slice or map with the caller, who may edit its Config for the next Reload.
+func (c Config) clone() Config {
+	c.Listen, c.Allow, c.Protocols = slices.Clone(c.Listen), slices.Clone(c.Allow), slices.Clone(c.Protocols)
+	c.Ports, c.Volumes = maps.Clone(c.Ports), slices.Clone(c.Volumes)
+	for i, v := range c.Volumes {
+		c.Volumes[i].Allow, c.Volumes[i].Disks = slices.Clone(v.Allow), slices.Clone(v.Disks)
+	}
+	return c
+}
+
+// checkFixed refuses a change to a setting that a server takes only when it starts.
+func (c *Config) checkFixed(next *Config) error {
+	for _, setting := range []struct {
+		key  string
+		same bool
+	}{
+		{"name", c.Name == next.Name},
+		{"state_dir", c.StateDir == next.StateDir},
+		{"fabric", cmp.Or(c.Fabric, "auto") == cmp.Or(next.Fabric, "auto")},
+		{"protocols", slices.Equal(slices.Sorted(slices.Values(c.Protocols)), slices.Sorted(slices.Values(next.Protocols)))},
+		{"ports", maps.Equal(c.Ports, next.Ports)},
+		{"engine", c.Engine == next.Engine},
+	} {
+		if !setting.same {
+			return blame(fmt.Errorf("a change to %s needs a restart", setting.key), setting.key)
+		}
+	}
+	return nil
+}
+
 func (e Engine) start(log *slog.Logger) (*engine.Engine, error) {
 	return engine.New(engine.Config{
 		Vectors: e.Vectors, Spin: e.Spin, Pin: e.Pin, MaxConnections: e.MaxConnections, BufferLimit: e.BufferLimit,
-		PollBatch: e.PollBatch, PrivateCQs: e.PrivateCQs, PrivateReceives: e.PrivateReceives, Log: log,
+		PollBatch: e.PollBatch, PrivateCQs: e.PrivateCQs, PrivateReceives: e.PrivateReceives, Log: loglimit.New(log),
 	})
 }

@@ -26,19 +26,19 @@ type Endpoint struct {
 
 // Endpoints lists every volume on every address and protocol. A wildcard stands for each address that it covers.
 func (s *Server) Endpoints() []Endpoint {
-	s.mu.Lock()
-	defer s.mu.Unlock()
+	view := s.view.Load()
 	own := usableAddresses(net.InterfaceAddrs())
 	exports, _ := s.catalog.Exports()
 	var endpoints []Endpoint
 	for _, export := range exports {
-		for _, bound := range s.network.addresses {
+		for _, place := range view.places {
+			bound := place.address
 			addresses := slices.DeleteFunc(slices.Clone(own), func(a netip.Addr) bool { return !covers(bound, a) })
 			if !bound.IsUnspecified() {
 				addresses = []netip.Addr{bound}
 			}
 			for _, address := range addresses {
-				for _, service := range s.network.services {
+				for _, service := range view.services {
 					endpoints = append(endpoints, service.endpoints(export, bound, address)...)
 				}
 			}
@@ -61,7 +61,7 @@ func (s *service) endpoints(export *target.Export, bound, address netip.Addr) (e
 	ports := map[string]uint16{}
 	for _, l := range s.listeners {
 		for _, b := range l.bindings {
-			if fabric := l.fabricOf(b); s.fits(export) && l.Address.Addr() == bound && fabric != "" {
+			if fabric := l.fabricOf(b); s.fits(export) && l.bound == bound && fabric != "" {
 				ports[b.Scheme] = l.Address.Port()
 				endpoints = append(endpoints, Endpoint{Volume: export.Name, Scheme: b.Scheme, URL: l.url(b, address, export.Name), Fabric: fabric})
 			}

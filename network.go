@@ -3,25 +3,26 @@ package millrace
 import (
 	"errors"
 	"fmt"
-	"net"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/millrace-storage/millrace/internal/engine"
 	"github.com/millrace-storage/millrace/internal/protocol"
+	"github.com/millrace-storage/millrace/internal/rdma"
 	"github.com/millrace-storage/millrace/internal/target"
 )
 
-// network is a server's protocols and ports. It is used under the server's mutex.
+// network is a server's protocols and ports. It is used under the server's lock.
 type network struct {
-	server    *Server
-	addresses []netip.Addr
-	fabric    engine.Fabric
-	named     bool // the user chose the protocols
-	ports     map[string]uint16
-	services  []*service
+	server   *Server
+	places   []place
+	fabric   engine.Fabric
+	named    bool // the user chose the protocols
+	ports    map[string]uint16
+	services []*service
 }
 
 // service is one protocol, which starts with the first volume that it can serve.
@@ -29,11 +30,12 @@ type service struct {
 	*protocol.Protocol
 	target    *protocol.Server
 	listeners []listener
-	tried     bool
+	skipped   bool // its port was taken, and the user had not asked for it
 }
 
 type listener struct {
 	*engine.Listener
+	bound    netip.Addr
 	bindings []protocol.Binding
 }
 
@@ -41,14 +43,11 @@ func newNetwork(config *Config, server *Server) (*network, error) {
 	n := &network{server: server, named: len(config.Protocols) > 0, ports: map[string]uint16{}}
 	var err error
 	if n.fabric, err = engine.ParseFabric(config.Fabric); err != nil {
-		return nil, err
+		return nil, blame(err, "fabric")
 	}
-	if n.addresses, err = resolveListen(config.Listen); err != nil {
-		return nil, err
-	}
-	for _, name := range config.Protocols {
+	for i, name := range config.Protocols {
 		if err := checkProtocol(name); err != nil {
-			return nil, err
+			return nil, blame(err, "protocols", i)
 		}
 	}
 	for _, p := range protocols {
@@ -59,68 +58,20 @@ func newNetwork(config *Config, server *Server) (*network, error) {
 	for name, port := range config.Ports {
 		if _, _, unknown := bindingOf(name); unknown != nil {
 			if err := checkProtocol(name); err != nil {
-				return nil, err
+				return nil, blame(err, "ports", name)
 			}
 		}
 		if n.ports[name] = uint16(port); port < 0 || port > 65535 {
-			return nil, fmt.Errorf("%d is not a port: choose 1 to 65535, or 0 for any free one", port)
+			return nil, blame(fmt.Errorf("%d is not a port: choose 1 to 65535, or 0 for any free one", port), "ports", name)
 		}
 	}
 	return n, nil
-}
-
-func resolveListen(words []string) ([]netip.Addr, error) {
-	if len(words) == 0 {
-		words = []string{"127.0.0.1"}
-	}
-	var addresses []netip.Addr
-	for _, word := range words {
-		if address, err := parseHost(word); err == nil {
-			addresses = append(addresses, address)
-			continue
-		}
-		if word == "*" {
-			addresses = append(addresses, netip.IPv4Unspecified(), netip.IPv6Unspecified())
-			continue
-		}
-		device, err := net.InterfaceByName(word)
-		if err != nil {
-			return nil, fmt.Errorf("cannot listen on %q: give an IP address without a port, * or an interface name", word)
-		}
-		own := usableAddresses(device.Addrs())
-		if len(own) == 0 {
-			return nil, fmt.Errorf("cannot listen on %s: it has no address", word)
-		}
-		addresses = append(addresses, own...)
-	}
-	slices.SortFunc(addresses, netip.Addr.Compare)
-	addresses = slices.Compact(addresses)
-	return slices.DeleteFunc(slices.Clone(addresses), func(a netip.Addr) bool {
-		return slices.ContainsFunc(addresses, func(w netip.Addr) bool { return w != a && covers(w, a) })
-	}), nil
-}
-
-func covers(wildcard, address netip.Addr) bool {
-	return wildcard.IsUnspecified() && wildcard.Is4() == address.Is4()
-}
-
-// usableAddresses leaves out link-local addresses, which a peer cannot name without its own interface.
-func usableAddresses(all []net.Addr, _ error) (addresses []netip.Addr) {
-	for _, a := range all {
-		if prefix, err := netip.ParsePrefix(a.String()); err == nil && !prefix.Addr().IsLinkLocalUnicast() {
-			addresses = append(addresses, prefix.Addr())
-		}
-	}
-	return addresses
 }
 
 func (s *service) fits(export *target.Export) bool { return s.Folders == (export.Folder != "") }
 
 // prepare starts the protocols that can serve an export, and lets them check it.
 func (n *network) prepare(export *target.Export) error {
-	if i := slices.IndexFunc(n.addresses, func(a netip.Addr) bool { return !a.IsLoopback() }); i >= 0 && !export.Rules.AdmitsRemote() {
-		return fmt.Errorf("listening on %s needs an address rule that says who may connect: add --allow with an address, a CIDR or any", n.addresses[i])
-	}
 	fitting := 0
 	for _, s := range n.services {
 		if !s.fits(export) {
@@ -145,42 +96,99 @@ func (n *network) prepare(export *target.Export) error {
 	return nil
 }
 
-func (n *network) release(name string) {
+// releaser returns what tells the protocols that an export is gone. That needs no lock, and for a folder may block.
+func (n *network) releaser(name string) func() {
+	var calls []func(string)
 	for _, s := range n.services {
 		if s.target != nil && s.target.Release != nil {
-			s.target.Release(name)
+			calls = append(calls, s.target.Release)
+		}
+	}
+	return func() {
+		for _, release := range calls {
+			release(name)
 		}
 	}
 }
 
-// listen opens the ports of the protocols that have started since the last call.
-func (n *network) listen() error {
-	var skipped []error
-	opened := false
+// listen makes the protocols that have started listen on places and nowhere else. It returns the optional
+// places that the machine lacks. After an error, the ports are as they were.
+func (n *network) listen(places []place) ([]Gap, error) {
+	var fresh []*service
 	for _, s := range n.services {
-		if s.target == nil || s.tried {
-			continue
+		if s.target != nil && len(s.listeners) == 0 && !s.skipped {
+			fresh = append(fresh, s)
 		}
-		err := n.open(s)
+	}
+	gaps, err := n.move(places, fresh)
+	if err != nil {
+		for _, s := range n.services {
+			if slices.Contains(fresh, s) {
+				s.closeListeners(nil)
+				s.skipped = false
+			} else if _, err := n.openAll(s, n.places); err != nil {
+				n.server.log.Error("a port was lost", "cause", err)
+			}
+		}
+		return nil, err
+	}
+	n.places = places
+	return gaps, nil
+}
+
+func (n *network) move(places []place, fresh []*service) (gaps []Gap, err error) {
+	var taken []error
+	for _, s := range n.services {
+		missing, err := n.openAll(s, places)
 		switch {
 		case err == nil:
-			opened = true
-		case n.named || !errors.Is(err, unix.EADDRINUSE):
-			return err
+			gaps = append(gaps, missing...)
+		case n.named || !slices.Contains(fresh, s) || !errors.Is(err, unix.EADDRINUSE):
+			return nil, err
 		default:
-			skipped = append(skipped, err)
+			s.closeListeners(nil)
+			s.skipped, taken = true, append(taken, err)
 		}
 	}
-	if len(skipped) > 0 && !opened {
-		return skipped[0]
+	if len(taken) > 0 && len(taken) == len(fresh) {
+		return nil, taken[0]
 	}
-	for _, s := range n.services {
-		s.tried = s.target != nil
-	}
-	for _, err := range skipped {
+	for _, err := range taken {
 		n.server.log.Warn("protocol skipped", "cause", err)
 	}
-	return nil
+	slices.SortStableFunc(gaps, func(a, b Gap) int { return strings.Compare(a.Address, b.Address) })
+	return slices.CompactFunc(gaps, func(a, b Gap) bool { return a.Address == b.Address }), nil
+}
+
+// openAll closes before it opens, since a wildcard and an address that it covers cannot share a port.
+func (n *network) openAll(s *service, places []place) (gaps []Gap, err error) {
+	if s.target == nil || s.skipped {
+		return nil, nil
+	}
+	s.closeListeners(places)
+	for _, p := range places {
+		if slices.ContainsFunc(s.listeners, func(l listener) bool { return l.bound == p.address }) {
+			continue
+		}
+		switch err := n.open(s, p.address); {
+		case err == nil:
+		case p.optional && (errors.Is(err, unix.EADDRNOTAVAIL) || errors.Is(err, rdma.ErrNoDevice)):
+			gaps = append(gaps, Gap{Address: p.address.String(), Cause: err.Error()})
+		default:
+			return nil, blame(err, "listen", p.index)
+		}
+	}
+	return gaps, nil
+}
+
+func (s *service) closeListeners(except []place) {
+	s.listeners = slices.DeleteFunc(s.listeners, func(l listener) bool {
+		kept := slices.ContainsFunc(except, func(p place) bool { return p.address == l.bound })
+		if !kept {
+			l.Close()
+		}
+		return !kept
+	})
 }
 
 // portOf prefers a setting for the scheme. One for the protocol applies to the port of its TCP binding, if it has one.
@@ -194,37 +202,33 @@ func (n *network) portOf(p *protocol.Protocol, b protocol.Binding) uint16 {
 	return b.Port
 }
 
-// open opens all of a protocol's ports, or none.
-func (n *network) open(s *service) error {
-	if len(s.listeners) > 0 {
-		return nil
-	}
-	for _, address := range n.addresses {
-		for rest := s.Bindings; len(rest) > 0; {
-			port, shared := n.portOf(s.Protocol, rest[0]), 1
-			if len(rest) > 1 && n.portOf(s.Protocol, rest[1]) == port && (port != 0 || rest[0].Port == rest[1].Port) {
-				shared++
-			}
-			offered := engine.Service{Admit: n.server.catalog.Admit}
-			for _, b := range rest[:shared] {
-				if b.RDMA {
-					offered.RDMA = s.target.RDMA
-				} else {
-					offered.TCP = s.target.TCP
-				}
-			}
-			where := netip.AddrPortFrom(address, port)
-			l, err := n.server.engine.Listen(where, n.fabric, offered)
-			if err != nil {
-				for _, opened := range s.listeners {
-					opened.Close()
-				}
-				s.listeners = nil
-				return explainListen(s.Name, where, err)
-			}
-			s.listeners, rest = append(s.listeners, listener{l, rest[:shared]}), rest[shared:]
+// open opens all of a protocol's ports on one address, or none.
+func (n *network) open(s *service, address netip.Addr) error {
+	var opened []listener
+	for rest := s.Bindings; len(rest) > 0; {
+		port, shared := n.portOf(s.Protocol, rest[0]), 1
+		if len(rest) > 1 && n.portOf(s.Protocol, rest[1]) == port && (port != 0 || rest[0].Port == rest[1].Port) {
+			shared++
 		}
+		offered := engine.Service{Admit: n.server.catalog.Admit}
+		for _, b := range rest[:shared] {
+			if b.RDMA {
+				offered.RDMA = s.target.RDMA
+			} else {
+				offered.TCP = s.target.TCP
+			}
+		}
+		where := netip.AddrPortFrom(address, port)
+		l, err := n.server.engine.Listen(where, n.fabric, offered)
+		if err != nil {
+			for _, l := range opened {
+				l.Close()
+			}
+			return explainListen(s.Name, where, err)
+		}
+		opened, rest = append(opened, listener{l, address, rest[:shared]}), rest[shared:]
 	}
+	s.listeners = append(s.listeners, opened...)
 	return nil
 }
 

@@ -8,44 +8,44 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
+	"slices"
 	"strings"
-	"sync"
+	"sync/atomic"
 
-	"github.com/millrace-storage/millrace/internal/access"
 	"github.com/millrace-storage/millrace/internal/engine"
 	"github.com/millrace-storage/millrace/internal/state"
 	"github.com/millrace-storage/millrace/internal/target"
 )
 
-// Server is a running server. Its methods are safe for concurrent use.
+// Server is a running server. Its methods are safe for concurrent use. A back end that hangs holds up only
+// the calls that concern it.
 type Server struct {
 	log     *slog.Logger
 	engine  *engine.Engine
 	catalog *target.Catalog
-	rules   access.Rules
+	view    atomic.Pointer[view]
+	closing chan struct{}
+	closed  atomic.Bool
 
-	mu      sync.Mutex
-	network *network
-	volumes map[string]*served // by folded name
-	closed  bool
-}
-
-// served is a published volume.
-type served struct {
-	export *target.Export
-	disk   *target.Disk // nil for a folder
-	owned  storage      // nil for a folder or a caller's back end
+	// turn is a lock on what follows, for which one can stop waiting. Its holder never waits for a back end
+	// without a bound.
+	turn         chan struct{}
+	config       Config
+	network      *network
+	volumes      map[string]*served  // by folded name
+	awaited      map[string]*opening // by folded name: the latest try at each volume whose storage is missing
+	retiring     []*retirement       // withdrawn, and perhaps not yet closed
+	retryRunning bool
 }
 
 var errServerClosed = errors.New("the server is closed")
 
 // Serve starts a server, and returns once it listens. It runs until Close, whatever becomes of ctx.
 func Serve(ctx context.Context, config Config) (*Server, error) {
-	s := &Server{log: cmp.Or(config.Logger, slog.New(slog.DiscardHandler)), volumes: map[string]*served{}}
+	config = config.clone()
+	s := &Server{config: config, closing: make(chan struct{}), turn: make(chan struct{}, 1)}
+	s.view.Store(&view{})
 	var err error
-	if s.rules, err = access.Parse(config.Allow); err != nil {
-		return nil, err
-	}
 	if s.network, err = newNetwork(&config, s); err != nil {
 		return nil, err
 	}
@@ -55,15 +55,14 @@ func Serve(ctx context.Context, config Config) (*Server, error) {
 	}
 	name, err := serverName(config.Name, dir)
 	if err != nil {
-		return nil, err
+		return nil, blame(err, "name")
 	}
 	s.catalog = target.NewCatalog(name, dir)
-	s.catalog.SetRules(s.rules)
-	if s.engine, err = config.Engine.start(s.log); err != nil {
-		return nil, err
+	if s.engine, err = config.Engine.start(config.Logger); err != nil {
+		return nil, blame(err, "engine")
 	}
-	// All volumes exist before any port opens, so that a reconnecting host never finds its own missing.
-	if err := s.add(ctx, config.Volumes...); err != nil {
+	s.log = s.engine.Log
+	if _, err := s.change(ctx, starting, nil); err != nil {
 		return nil, errors.Join(err, s.Close(context.WithoutCancel(ctx)))
 	}
 	return s, nil
@@ -91,139 +90,112 @@ func serverName(chosen string, dir state.Dir) (string, error) {
 // Name returns the server's name.
 func (s *Server) Name() string { return s.catalog.Server }
 
-// Add serves another volume.
-func (s *Server) Add(ctx context.Context, v Volume) error { return s.add(ctx, v) }
-
-// add serves all of the volumes, or none.
-func (s *Server) add(ctx context.Context, volumes ...Volume) (err error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.closed {
+func (s *Server) lock(ctx context.Context) error {
+	select {
+	case s.turn <- struct{}{}:
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+	if s.closed.Load() {
+		s.unlock()
 		return errServerClosed
 	}
-	var added []*served
-	for _, v := range volumes {
-		var entry *served
-		if entry, err = s.open(&v); err != nil {
-			break
-		}
-		s.volumes[foldName(entry.export.Name)] = entry
-		added = append(added, entry)
-		if err = s.network.prepare(entry.export); err != nil {
-			break
-		}
-		s.catalog.Publish(entry.export)
-	}
-	if err == nil {
-		err = s.network.listen()
-	}
+	return nil
+}
+
+func (s *Server) unlock() { <-s.turn }
+
+// Reload makes the server match config, while I/O goes on: it adds and removes volumes, disks and
+// addresses, changes access rules and secrets, and adopts the size of whatever has grown. Hosts that lose
+// their access are gone when it returns. If any part is refused, nothing changes. The Logger stays.
+func (s *Server) Reload(ctx context.Context, config Config) ([]Change, error) {
+	done, err := s.change(ctx, reloading, func(c *Config) error {
+		*c = config
+		return s.config.checkFixed(c)
+	})
 	if err != nil {
-		for _, entry := range added {
-			err = errors.Join(err, s.withdraw(ctx, entry))
+		return nil, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
+	defer cancel()
+	for _, r := range done.retired {
+		if err := r.wait(ctx); err != nil {
+			done.note(r.name, Trouble, err.Error())
 		}
 	}
+	return done.changes, nil
+}
+
+// Add serves another volume. It does nothing if that very volume is served already.
+func (s *Server) Add(ctx context.Context, v Volume) error {
+	_, err := s.change(ctx, editing, func(c *Config) error {
+		if !slices.ContainsFunc(c.Volumes, v.equal) {
+			c.Volumes = append(c.Volumes, v)
+		}
+		return nil
+	})
 	return err
 }
 
-// foldName makes names that differ only in case collide, as they do in iSCSI.
-func foldName(name string) string { return strings.ToLower(name) }
-
-func (s *Server) open(v *Volume) (*served, error) {
-	name, err := v.name()
-	if err != nil {
-		return nil, err
-	}
-	if s.volumes[foldName(name)] != nil {
-		return nil, fmt.Errorf("two volumes are named %s: rename one, as in NAME=SOURCE", name)
-	}
-	entry := &served{export: &target.Export{Name: name, Rules: s.rules, Folder: v.folder(), ReadOnly: v.ReadOnly, NoRootSquash: v.NoRootSquash, Secrets: target.Secrets(v.Secrets)}}
-	if len(v.Allow) > 0 {
-		if entry.export.Rules, err = access.Parse(v.Allow); err != nil {
-			return nil, err
-		}
-	}
-	if entry.export.Folder != "" {
-		return entry, nil
-	}
-	backend := v.Backend
-	if backend == nil {
-		if entry.owned, err = v.open(); err != nil {
-			return nil, err
-		}
-		backend = entry.owned
-	}
-	if entry.disk, err = s.catalog.NewDisk(name, backend, target.DiskOptions{BlockSize: v.BlockSize, ReadOnly: v.ReadOnly}); err != nil {
-		if entry.owned != nil {
-			_ = entry.owned.Close() // nothing was written
-		}
-		return nil, err
-	}
-	entry.export.Disks = []*target.Disk{entry.disk}
-	return entry, nil
-}
-
-func (s *Server) find(name string) (*served, error) {
-	if entry := s.volumes[foldName(name)]; entry != nil {
-		return entry, nil
-	}
-	return nil, fmt.Errorf("%w: %q", ErrNotFound, name)
-}
-
-// Resize grows a volume, and tells its hosts. A file, device or back end that cannot be grown from here
-// must already have the size; 0 adopts whatever size it has now. Shrinking is refused.
-func (s *Server) Resize(name string, size int64) error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	entry, err := s.find(name)
-	if err != nil {
-		return err
-	}
-	if entry.disk == nil {
-		return fmt.Errorf("%s is a folder, and has no size", name)
-	}
-	return entry.disk.Resize(size)
-}
-
-// Remove disconnects a volume's hosts, waits for its I/O, and flushes it.
+// Remove disconnects a volume's hosts, waits for its I/O, and flushes it. A volume that is not served is no
+// error. If ctx ends first, the rest happens in the background, and another Remove waits for it again.
 func (s *Server) Remove(ctx context.Context, name string) error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	entry, err := s.find(name)
+	var earlier []*retirement
+	done, err := s.change(ctx, editing, func(c *Config) error {
+		c.Volumes = slices.DeleteFunc(c.Volumes, func(v Volume) bool {
+			own, _ := v.name() // checked when it was added
+			return foldName(own) == foldName(name)
+		})
+		earlier = slices.DeleteFunc(slices.Clone(s.retiring), func(r *retirement) bool {
+			own, _, _ := strings.Cut(r.name, lunSeparator)
+			return foldName(own) != foldName(name)
+		})
+		return nil
+	})
 	if err != nil {
 		return err
 	}
-	return s.withdraw(ctx, entry)
+	return waitRetired(ctx, append(earlier, done.retired...))
 }
 
-func (s *Server) withdraw(ctx context.Context, entry *served) error {
-	name := entry.export.Name
-	delete(s.volumes, foldName(name))
-	s.catalog.Withdraw(name)
-	s.network.release(name)
-	if entry.disk == nil {
-		return nil
+// Resize grows a volume, or as NAME:LUN one of its further disks, and tells its hosts. A file, device or
+// back end that cannot be grown from here must already have the size; 0 adopts whatever size it has now.
+// Shrinking is refused.
+func (s *Server) Resize(name string, size int64) error {
+	if s.closed.Load() {
+		return errServerClosed
 	}
-	idle, err := entry.disk.Close(ctx)
-	if idle && entry.owned != nil {
-		err = errors.Join(err, entry.owned.Close())
+	for _, v := range s.view.Load().volumes {
+		if v.folder != "" && foldName(v.name) == foldName(name) {
+			return fmt.Errorf("%s is a folder, and has no size", name)
+		}
+		for _, d := range v.disks {
+			if foldName(d.Name) == foldName(name) {
+				return d.resize(size)
+			}
+		}
 	}
-	return err
+	return fmt.Errorf("%w: %q", ErrNotFound, name)
 }
 
-// Close disconnects all hosts, waits for the I/O under way, and flushes every volume. If ctx ends first it
-// returns an error, and a back end that hangs stays open.
+// Close stops admitting hosts, disconnects them, waits for the I/O under way, and flushes every volume. If
+// ctx ends first it returns an error, and a back end that hangs stays open until it answers.
 func (s *Server) Close(ctx context.Context) error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.closed {
+	if s.closed.Swap(true) {
 		return nil
 	}
-	s.closed = true
+	close(s.closing)
 	// Connections end first, so that hosts see a lost path, which they retry, and not a lost volume.
 	s.engine.Disconnect()
-	var err error
-	for _, entry := range s.volumes {
-		err = errors.Join(err, s.withdraw(ctx, entry))
+	s.turn <- struct{}{} // its holder has seen closing
+	defer s.unlock()
+	for _, o := range s.awaited {
+		o.abandon()
 	}
-	return errors.Join(err, s.engine.Close(ctx), s.network.close())
+	s.forgetRetired()
+	for _, v := range s.volumes {
+		s.withdraw(v)
+	}
+	s.view.Store(&view{})
+	return errors.Join(waitRetired(ctx, s.retiring), s.engine.Close(ctx), s.network.close())
 }

@@ -1,7 +1,6 @@
 package millrace
 
 import (
-	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -36,9 +35,27 @@ type Volume struct {
 	Allow []string
 	// Secrets makes hosts authenticate.
 	Secrets Secrets
+	// Disks are further namespaces or LUNs under the same name. Source or Backend is LUN 0 and namespace 1.
+	Disks []Disk
 }
 
-const maxNameLength = 64
+// Disk is a further namespace or LUN of a Volume, whose fields of the same names it mirrors. Its
+// identifiers derive from the volume's name and its LUN.
+type Disk struct {
+	// LUN is from 1 to 255. The NVMe namespace is LUN + 1.
+	LUN     int
+	Source  string
+	Backend volume.Volume
+
+	ReadOnly  bool // also set by the volume's
+	BlockSize int
+	Direct    bool
+}
+
+const (
+	maxNameLength = 64
+	maxLUN        = 255
+)
 
 var (
 	validName   = regexp.MustCompile(`^[A-Za-z0-9_][A-Za-z0-9._-]*$`)
@@ -69,10 +86,7 @@ func tidyName(text string) string {
 
 // name returns the checked or the default name.
 func (v *Volume) name() (string, error) {
-	switch {
-	case (v.Source == "") == (v.Backend == nil):
-		return "", errors.New("a volume needs either a source, such as a file or mem:1G, or a back end")
-	case v.Name != "" || v.Backend != nil:
+	if v.Name != "" || v.Backend != nil {
 		return v.Name, checkName("volume", v.Name)
 	}
 	base, rest, _ := strings.Cut(v.Source, ":")
@@ -106,19 +120,46 @@ var sources = map[string]func(rest string, v *Volume) (storage, error){
 }
 
 func sized(open func(int64) (storage, error)) func(string, *Volume) (storage, error) {
-	return func(text string, v *Volume) (storage, error) {
-		size, err := units.ParseSize(text)
+	return func(_ string, v *Volume) (storage, error) {
+		size, err := v.statedSize()
 		if err != nil {
 			return nil, err
 		}
-		block := int64(max(v.BlockSize, 512))
-		return open((size + block - 1) / block * block) // as for 0.1G
+		return open(size)
 	}
+}
+
+// statedSize returns the size in a Source that has one, and otherwise 0.
+func (v *Volume) statedSize() (int64, error) {
+	kind, text, prefixed := strings.Cut(v.Source, ":")
+	if !prefixed || kind != "mem" && kind != "null" {
+		return 0, nil
+	}
+	size, err := units.ParseSize(text)
+	block := int64(max(v.BlockSize, 512))
+	if size = (size + block - 1) / block * block; err == nil && size <= 0 { // rounded up, as for 0.1G
+		err = fmt.Errorf("a volume cannot have the size %s", text)
+	}
+	return size, err
+}
+
+// splitSource returns a source's prefix and the rest, or no prefix and a path.
+func splitSource(source string) (kind, rest string) {
+	if kind, rest, prefixed := strings.Cut(source, ":"); prefixed && sources[kind] != nil {
+		return kind, rest
+	}
+	return "", source
+}
+
+// IsPath reports whether a Source names a file, a device or a folder.
+func IsPath(source string) bool {
+	kind, path := splitSource(source)
+	return kind == "" && path != ""
 }
 
 // folder returns the absolute path of a Source that is a folder, or "".
 func (v *Volume) folder() string {
-	if kind, _, prefixed := strings.Cut(v.Source, ":"); v.Source == "" || prefixed && sources[kind] != nil {
+	if !IsPath(v.Source) {
 		return ""
 	}
 	if info, err := os.Stat(v.Source); err != nil || !info.IsDir() {
@@ -129,7 +170,7 @@ func (v *Volume) folder() string {
 }
 
 func (v *Volume) open() (storage, error) {
-	if kind, rest, prefixed := strings.Cut(v.Source, ":"); prefixed && sources[kind] != nil {
+	if kind, rest := splitSource(v.Source); kind != "" {
 		return sources[kind](rest, v)
 	}
 	return file.Open(v.Source, file.Options{ReadOnly: v.ReadOnly, Direct: v.Direct})

@@ -11,7 +11,7 @@ import (
 )
 
 // runWhileServing runs a shell command with this program first on its PATH, under the name millrace.
-func runWhileServing(ctx context.Context, command string) error {
+func runWhileServing(ctx context.Context, command string, environment []string) error {
 	self, err := os.Executable()
 	if err != nil {
 		return err
@@ -26,7 +26,7 @@ func runWhileServing(ctx context.Context, command string) error {
 		return err
 	}
 	shell := exec.CommandContext(ctx, "/bin/sh", "-c", command)
-	shell.Env = append(os.Environ(), "PATH="+bin+string(os.PathListSeparator)+os.Getenv("PATH"))
+	shell.Env = append(append(os.Environ(), environment...), "PATH="+bin+string(os.PathListSeparator)+os.Getenv("PATH"))
 	shell.Stdin, shell.Stdout, shell.Stderr = os.Stdin, os.Stdout, os.Stderr
 	shell.Cancel = func() error { return shell.Process.Signal(syscall.SIGTERM) }
 	shell.WaitDelay = 10 * time.Second

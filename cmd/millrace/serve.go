@@ -1,88 +1,120 @@
 package main
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"io"
-	"os"
 	"runtime"
-	"time"
+	"strconv"
+	"strings"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/millrace-storage/millrace"
+	"github.com/millrace-storage/millrace/internal/configfile"
 )
 
 func init() { commands = append(commands, serveCommand) }
 
-// shutdownTimeout bounds the wait for I/O and flushes at the end.
-const shutdownTimeout = 30 * time.Second
+// cores is taken before serve raises GOMAXPROCS.
+var cores = min(runtime.NumCPU(), runtime.GOMAXPROCS(0))
 
 func serveCommand() *cobra.Command {
-	config := millrace.Config{Engine: millrace.Engine{Spin: true}}
-	var defaults millrace.Volume
-	var command string
+	var path, command string
 	c := &cobra.Command{
 		Use:   "serve [VOLUME...]",
 		Short: "Serve files, block devices, folders or memory",
-		Long: "Serve volumes. A VOLUME is [NAME=] and then a file, a block device, a folder, mem:SIZE or null:SIZE.\n" +
-			"Without --allow, only root and this user are served, over loopback.",
-		Example: "  millrace serve disk.img\n  millrace serve db=/dev/zvol/tank/db --listen eth1 --allow 10.0.0.0/24",
+		Long: "Serve volumes. A VOLUME is [NAME=] and then a file, a block device, a folder, mem:SIZE, null:SIZE or rbd:POOL/IMAGE.\n" +
+			"Without --allow, only root and this user are served, over loopback.\n" +
+			"Flags replace the same settings in the --config file. SIGHUP reloads; SIGTERM drains, flushes and stops.",
+		Example: "  millrace serve disk.img\n  millrace serve db=/dev/zvol/tank/db --listen eth1 --allow 10.0.0.0/24\n" +
+			"  millrace serve --config /etc/millrace/millrace.toml",
 		RunE: func(c *cobra.Command, args []string) error {
-			if len(args) == 0 {
-				return errors.New("nothing to serve: name a file, a block device, a folder or mem:SIZE")
+			if len(args) == 0 && path == "" {
+				return errors.New("nothing to serve: name a file, a block device, a folder or mem:SIZE, or give --config")
 			}
-			for _, arg := range args {
-				v := millrace.ParseVolume(arg)
-				v.ReadOnly, v.BlockSize, v.Direct = defaults.ReadOnly, defaults.BlockSize, defaults.Direct
-				v.NoRootSquash = defaults.NoRootSquash
-				config.Volumes = append(config.Volumes, v)
-			}
-			return serve(c.Context(), c.OutOrStdout(), config, command)
+			d := &daemon{path: path, flags: settingsOf(c.Flags(), args)}
+			return d.serve(c.Context(), c.OutOrStdout(), command)
 		},
 	}
 	f := c.Flags()
-	f.StringSliceVar(&config.Listen, "listen", nil, "an IP `address`, a wildcard or an interface (default 127.0.0.1)")
-	f.StringSliceVar(&config.Allow, "allow", nil, "`who` may connect: an address, a CIDR, a host NQN, an initiator IQN, or any")
-	f.StringSliceVar(&config.Protocols, "protocols", nil, "a `list` of protocols (default: all that fit the volumes)")
-	f.StringToIntVar(&config.Ports, "port", nil, "another port, as `PROTOCOL=N`")
-	f.BoolVar(&defaults.ReadOnly, "read-only", false, "refuse writes")
-	f.BoolVar(&defaults.NoRootSquash, "no-root-squash", false, "let root on an NFS host act as root, rather than as nobody")
-	f.Var(sizeFlag{&defaults.BlockSize}, "block-size", "the logical block size (default: the device's, or 512)")
-	f.BoolVar(&defaults.Direct, "direct", false, "bypass the page cache for files")
-	f.StringVar(&config.Fabric, "fabric", "auto", "what carries RDMA: auto, hardware or software")
-	f.IntVar(&config.Engine.Vectors, "vectors", 0, "the number of event loops (default: one per core)")
-	f.StringVar(&config.Name, "name", "", "the `server`'s name in NQNs and IQNs (default: chosen once and kept)")
-	f.StringVar(&config.StateDir, "state-dir", "", "the `folder` for the server's name and reservations")
+	f.StringVar(&path, "config", "", "a TOML `file` of settings and volumes")
 	f.StringVar(&command, "run", "", "serve only while this shell `command` runs, and exit with its status")
+	f.StringSlice("listen", nil, "an IP `address`, a wildcard or an interface (default 127.0.0.1)")
+	f.StringSlice("allow", nil, "`who` may connect: an address, a CIDR, a host NQN, an initiator IQN, or any")
+	f.StringSlice("protocols", nil, "a `list` of protocols (default: all that fit the volumes)")
+	f.StringToInt64("port", nil, "another port, as `PROTOCOL=N`")
+	f.Bool("read-only", false, "refuse writes")
+	f.Bool("no-root-squash", false, "let root on an NFS host act as root, rather than as nobody")
+	f.Var(sizeFlag{new(int)}, "block-size", "the logical block size (default: the device's, or 512)")
+	f.Bool("direct", false, "bypass the page cache for files")
+	f.String("fabric", "auto", "what carries RDMA: auto, hardware or software")
+	f.Int("vectors", 0, "the number of event loops (default: one per core)")
+	f.String("name", "", "the `server`'s name in NQNs and IQNs (default: chosen once and kept)")
+	f.String("state-dir", "", "the `folder` for the server's name, reservations and control socket")
+	f.String("metrics", "", "serve Prometheus metrics at this `address:port`")
+	f.String("log-format", "text", "text or json")
 	return c
 }
 
-func serve(ctx context.Context, out io.Writer, config millrace.Config, command string) error {
-	config.Logger = newLogger()
-	if config.Engine.Vectors == 0 {
-		config.Engine.Vectors = min(runtime.NumCPU(), runtime.GOMAXPROCS(0))
+// settingsOf writes the command line in the configuration file's terms.
+func settingsOf(set *pflag.FlagSet, volumes []string) configfile.Flags {
+	flags := configfile.Flags{Settings: configfile.Table{}, EveryVolume: configfile.Table{}}
+	set.Visit(func(flag *pflag.Flag) {
+		switch key := strings.ReplaceAll(flag.Name, "-", "_"); key {
+		case "config", "run":
+		case "read_only", "no_root_squash", "block_size", "direct":
+			flags.EveryVolume[key] = valueOf(flag)
+		case "vectors":
+			flags.Settings["engine"] = configfile.Table{key: valueOf(flag)}
+		case "port":
+			ports, table := must(set.GetStringToInt64(key)), configfile.Table{}
+			for name, port := range ports {
+				table[name] = port
+			}
+			flags.Settings["ports"] = table
+		default:
+			flags.Settings[key] = valueOf(flag)
+		}
+	})
+	var tables []any
+	for _, text := range volumes {
+		v := millrace.ParseVolume(text)
+		table := configfile.Table{"source": v.Source}
+		if v.Name != "" {
+			table["name"] = v.Name
+		}
+		tables = append(tables, table)
 	}
-	if os.Getenv("GOMAXPROCS") == "" { // spinning vectors must leave room for workers and timers
-		runtime.GOMAXPROCS(max(runtime.GOMAXPROCS(0), min(config.Engine.Vectors, runtime.NumCPU())+2))
+	flags.Settings["volume"] = tables
+	return flags
+}
+
+func valueOf(flag *pflag.Flag) any {
+	if slice, ok := flag.Value.(pflag.SliceValue); ok {
+		var list []any
+		for _, entry := range slice.GetSlice() {
+			list = append(list, entry)
+		}
+		return list
 	}
-	server, err := millrace.Serve(ctx, config)
+	switch text := flag.Value.String(); flag.Value.Type() {
+	case "bool":
+		return text == "true"
+	case "int":
+		return must(strconv.ParseInt(text, 10, 64))
+	default:
+		return text
+	}
+}
+
+// must is for values that the flag package has already checked.
+func must[T any](value T, err error) T {
 	if err != nil {
-		return err
+		panic(err)
 	}
-	printEndpoints(out, server.Endpoints())
-	if command != "" {
-		err = runWhileServing(ctx, command)
-	} else {
-		<-ctx.Done()
-	}
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), shutdownTimeout)
-	defer cancel()
-	if closeErr := server.Close(ctx); closeErr != nil {
-		return closeErr
-	}
-	return err
+	return value
 }
 
 func printEndpoints(out io.Writer, endpoints []millrace.Endpoint) {

@@ -73,6 +73,7 @@ type Revoker interface {
 // for concurrent use, and may be called on a loop unless they say otherwise.
 type Attachment struct {
 	Caller
+	Session  uint64 // counts up from 1
 	catalog  *Catalog
 	listener Listener
 	export   atomic.Pointer[Export]
@@ -91,12 +92,16 @@ func (c *Catalog) Attach(export string, caller Caller, listener Listener, endpoi
 	defer c.mu.Unlock()
 	e := c.exports[export]
 	if e == nil {
+		if rules, ok := c.awaited[export]; ok && rules.Check(caller.Peer, caller.Name) == nil {
+			return nil, nil, ErrNotReady
+		}
 		return nil, nil, ErrNotFound
 	}
 	if err := caller.check(e); err != nil {
 		return nil, nil, err
 	}
-	a := &Attachment{Caller: caller, catalog: c, listener: listener, gone: make(chan struct{})}
+	c.sessions++
+	a := &Attachment{Caller: caller, Session: c.sessions, catalog: c, listener: listener, gone: make(chan struct{})}
 	a.export.Store(e)
 	lane := &Lane{attachment: a, endpoint: endpoint}
 	a.lanes = map[*Lane]struct{}{lane: {}}
@@ -109,11 +114,11 @@ func (a *Attachment) Export() *Export { return a.export.Load() }
 
 // Join adds a lane for another connection of the same session, whose own address must be allowed too.
 func (a *Attachment) Join(endpoint *engine.Endpoint) (*Lane, error) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
 	if err := a.Export().Rules.Check(endpoint.Peer, a.Name); err != nil {
 		return nil, err
 	}
-	a.mu.Lock()
-	defer a.mu.Unlock()
 	if a.ended.Load() {
 		return nil, ErrAborted
 	}
@@ -146,8 +151,8 @@ func (a *Attachment) Ended() bool { return a.ended.Load() }
 // Gone is closed when the last lane is.
 func (a *Attachment) Gone() <-chan struct{} { return a.gone }
 
-// admittedBy checks the caller, and the address of each connection.
-func (a *Attachment) admittedBy(e *Export) bool {
+// moveTo switches to e if that admits the caller and the address of each connection. No Join slips between.
+func (a *Attachment) moveTo(e *Export) bool {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	for lane := range a.lanes {
@@ -155,7 +160,11 @@ func (a *Attachment) admittedBy(e *Export) bool {
 			return false
 		}
 	}
-	return a.check(e) == nil
+	if a.check(e) != nil {
+		return false
+	}
+	a.export.Store(e)
+	return true
 }
 
 // Counters returns what the host has done, and its number of connections. Call it off the loops.

@@ -15,8 +15,12 @@ import (
 // Authority is the date and domain in every NQN and IQN of a server.
 const Authority = "2027-01.local.millrace"
 
-// ErrNotFound says that a host named no export.
-var ErrNotFound = errors.New("no such volume")
+var (
+	// ErrNotFound says that a host named no export.
+	ErrNotFound = errors.New("no such volume")
+	// ErrNotReady is an ErrNotFound that will pass. A protocol that can should tell the host to try again.
+	ErrNotReady = fmt.Errorf("%w yet: its storage is missing", ErrNotFound)
+)
 
 // Export is what hosts reach under one name: disks, or a folder. A published Export is never changed.
 type Export struct {
@@ -56,6 +60,8 @@ type Catalog struct {
 	mu          sync.Mutex
 	rules       access.Rules
 	exports     map[string]*Export
+	awaited     map[string]access.Rules
+	sessions    uint64
 	attachments map[*Attachment]struct{}
 	departed    map[string]Counters // by export, of the hosts that have left
 	generation  uint64
@@ -79,6 +85,13 @@ func (c *Catalog) SetRules(rules access.Rules) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.rules = rules
+}
+
+// Await names the exports that are still to come, with their rules. The catalog keeps the map.
+func (c *Catalog) Await(awaited map[string]access.Rules) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.awaited = awaited
 }
 
 // Admit refuses a peer whose address no rule allows. It is an engine.Service's Admit.
@@ -133,12 +146,10 @@ func (c *Catalog) replace(name string, e *Export) {
 	for a := range c.attachments {
 		switch {
 		case a.Export().Name != name:
-		case e == nil || before == nil || !a.admittedBy(e) || e.Folder != before.Folder:
+		case e == nil || before == nil || e.Folder != before.Folder || !a.moveTo(e):
 			revoked = append(revoked, a)
-		default:
-			if a.export.Store(e); !slices.Equal(before.Disks, e.Disks) {
-				changed = append(changed, a)
-			}
+		case !slices.Equal(before.Disks, e.Disks):
+			changed = append(changed, a)
 		}
 	}
 	c.mu.Unlock()
@@ -171,6 +182,13 @@ func (c *Catalog) Departed(export string) Counters {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return c.departed[export]
+}
+
+// Census is Attachments and every export's Departed at one instant, so that no host counts twice.
+func (c *Catalog) Census() ([]*Attachment, map[string]Counters) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return slices.Collect(maps.Keys(c.attachments)), maps.Clone(c.departed)
 }
 
 // Announce tells the hosts that see change.Disk, or those among them that match.

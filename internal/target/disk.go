@@ -87,7 +87,7 @@ func (c *Catalog) NewDisk(name string, v volume.Volume, options DiskOptions) (*D
 	d.starter, _ = v.(volume.Starter)
 	if d.Shared, _ = v.(volume.Shared); d.Shared != nil {
 		d.ID, d.state = DeriveID(c.Server, name+"\x00"+d.Shared.Identity()), ""
-		d.Shared.OnGrowth(func() { d.growTo(v.Size()) })
+		d.Shared.OnGrowth(func() { d.Adopt(v.Size()) })
 	}
 	if described, ok := v.(volume.Descriptor); ok {
 		fd, alignment := described.Descriptor()
@@ -110,31 +110,40 @@ func (d *Disk) Span(block, count uint64) (offset, length int64, err error) {
 	return int64(block << d.BlockShift), int64(count << d.BlockShift), nil
 }
 
-// Resize grows the disk to size, or with 0 to whatever size its volume has now, and tells the hosts.
-func (d *Disk) Resize(size int64) error {
+// Measure grows the volume to size, or with 0 asks what size it has now. Hosts see no change before Adopt.
+func (d *Disk) Measure(size int64) (int64, error) {
 	if size != 0 && size < d.Size() {
-		return fmt.Errorf("volume %s cannot shrink from %d to %d bytes: hosts may have data there", d.Name, d.Size(), size)
+		return 0, fmt.Errorf("volume %s cannot shrink from %d to %d bytes: hosts may have data there", d.Name, d.Size(), size)
 	}
 	if grower, ok := d.volume.(volume.Grower); ok {
 		if err := grower.Grow(max(size, d.volume.Size())); err != nil {
-			return fmt.Errorf("volume %s: %w", d.Name, err)
+			return 0, fmt.Errorf("volume %s: %w", d.Name, err)
 		}
 	}
 	actual := d.volume.Size()
 	if wanted := max(size, d.Size()); actual < wanted {
-		return fmt.Errorf("volume %s has %d bytes, not %d, and cannot be grown from here", d.Name, actual, wanted)
+		return 0, fmt.Errorf("volume %s has %d bytes, not %d, and cannot be grown from here", d.Name, actual, wanted)
 	}
-	d.growTo(actual)
-	return nil
+	return actual, nil
 }
 
-func (d *Disk) growTo(size int64) {
+// Adopt takes a size that the volume has. If that is larger it tells the hosts, and reports true.
+func (d *Disk) Adopt(size int64) bool {
 	size &^= int64(d.BlockSize - 1)
 	for before := d.Size(); before < size; before = d.Size() {
 		if d.size.CompareAndSwap(before, size) {
 			d.catalog.Announce(Change{Kind: Resized, Disk: d}, nil)
+			return true
 		}
 	}
+	return false
+}
+
+// Resize is Measure and Adopt.
+func (d *Disk) Resize(size int64) error {
+	size, err := d.Measure(size)
+	d.Adopt(size)
+	return err
 }
 
 // flush makes finished writes durable. Flushes run one at a time, since the kernel reports a failure to
