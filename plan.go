@@ -39,6 +39,26 @@ type part struct {
 // foldName makes names that differ only in case collide, as they do in iSCSI.
 func foldName(name string) string { return strings.ToLower(name) }
 
+// layout is a configuration, checked as far as it can be without touching storage or ports.
+type layout struct {
+	rules  access.Rules
+	places []place
+	gaps   []Gap
+	plans  []*plan
+}
+
+// planServer takes as optional the entries of Listen that may be missing.
+func planServer(config *Config, optional func(word string) bool) (l layout, err error) {
+	if l.rules, err = parseRules(config.Allow); err != nil {
+		return l, err
+	}
+	if l.places, l.gaps, err = resolveListen(config.Listen, optional); err != nil {
+		return l, err
+	}
+	l.plans, err = planVolumes(config, firstRemote(l.places, l.gaps))
+	return l, err
+}
+
 // planVolumes checks a configuration's volumes. Remote is an address beyond loopback that is listened on, or "".
 func planVolumes(config *Config, remote string) ([]*plan, error) {
 	var plans []*plan

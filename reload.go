@@ -33,10 +33,7 @@ type transaction struct {
 	*Server
 	occasion occasion
 	next     Config
-	rules    access.Rules
-	plans    []*plan
-	places   []place
-	gaps     []Gap
+	layout
 
 	openings map[string]*opening // by folded name
 	staged   map[string]*served  // by folded name: every volume that will be served
@@ -73,16 +70,10 @@ func (s *Server) change(ctx context.Context, occasion occasion, edit func(*Confi
 }
 
 func (t *transaction) stage(ctx context.Context) (err error) {
-	if t.rules, err = parseRules(t.next.Allow); err != nil {
-		return err
-	}
-	t.places, t.gaps, err = resolveListen(t.next.Listen, func(word string) bool {
+	t.layout, err = planServer(&t.next, func(word string) bool {
 		return (t.occasion != starting || t.next.Patient) && slices.Contains(t.config.Listen, word)
 	})
 	if err != nil {
-		return err
-	}
-	if t.plans, err = planVolumes(&t.next, firstRemote(t.places, t.gaps)); err != nil {
 		return err
 	}
 	for _, p := range t.plans {
