@@ -6,6 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/millrace-storage/millrace/internal/native"
 	"github.com/millrace-storage/millrace/volume"
 )
 
@@ -37,7 +38,7 @@ func (m *Image) StartWrite(p []byte, offset int64, done volume.Completer) {
 	m.startTransfer(lib.startWrite, p, offset, done)
 }
 
-func (m *Image) startTransfer(function uintptr, p []byte, offset int64, done volume.Completer) {
+func (m *Image) startTransfer(function native.Func, p []byte, offset int64, done volume.Completer) {
 	if err := m.admit(offset, int64(len(p))); err != nil || len(p) == 0 {
 		done.Finished(err)
 	} else {
@@ -49,7 +50,7 @@ type waiter chan error
 
 func (w waiter) Finished(err error) { w <- err }
 
-func (m *Image) await(function uintptr, p []byte, offset int64) (int, error) {
+func (m *Image) await(function native.Func, p []byte, offset int64) (int, error) {
 	done := make(waiter, 1)
 	m.startTransfer(function, p, offset, done)
 	if err := <-done; err != nil {

@@ -8,6 +8,7 @@ import (
 	"github.com/ebitengine/purego"
 	"golang.org/x/sys/unix"
 
+	"github.com/millrace-storage/millrace/internal/native"
 	"github.com/millrace-storage/millrace/volume"
 )
 
@@ -41,7 +42,7 @@ var lib struct {
 	compareAndWrite             func(image handle, offset int64, length int, expected, data []byte, mismatch *uint64, flags int32) int64
 
 	// These are on the I/O path, and are called without reflection.
-	newCompletion, startRead, startWrite, poll, result, argument, release uintptr
+	newCompletion, startRead, startWrite, poll, result, argument, release native.Func
 	// ignoreProgress is a C function that returns 0.
 	ignoreProgress uintptr
 }
@@ -69,8 +70,8 @@ var load = sync.OnceValue(func() error {
 		if err != nil {
 			return fmt.Errorf("librbd is too old (%w): install release 16.2.11 or later", err)
 		}
-		if raw, ok := function.(*uintptr); ok {
-			*raw = address
+		if raw, ok := function.(*native.Func); ok {
+			*raw = native.Func(address)
 		} else {
 			purego.RegisterFunc(function, address)
 		}

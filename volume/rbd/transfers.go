@@ -7,9 +7,9 @@ import (
 	"time"
 	"unsafe"
 
-	"github.com/ebitengine/purego"
 	"golang.org/x/sys/unix"
 
+	"github.com/millrace-storage/millrace/internal/native"
 	"github.com/millrace-storage/millrace/volume"
 )
 
@@ -41,11 +41,6 @@ type transfers struct {
 
 	finished  [reapBatch]handle // the reaper's
 	arguments [3]uintptr
-}
-
-func call(function uintptr, arguments []uintptr) uintptr {
-	result, _, _ := purego.SyscallN(function, arguments...)
-	return result
 }
 
 func (t *transfers) start(image handle) error {
@@ -85,15 +80,15 @@ func (t *transfers) get() *transfer {
 	return t.all[len(t.all)-1]
 }
 
-func (t *transfers) submit(function uintptr, p []byte, offset int64, done volume.Completer) {
+func (t *transfers) submit(function native.Func, p []byte, offset int64, done volume.Completer) {
 	x := t.get()
 	x.arguments = [5]uintptr{x.index, 0, uintptr(unsafe.Pointer(&x.completion))}
-	call(lib.newCompletion, x.arguments[:3]) // it cannot fail
+	lib.newCompletion.Call(x.arguments[:3]...) // it cannot fail
 	x.arguments = [5]uintptr{t.image, uintptr(offset), uintptr(len(p)), uintptr(unsafe.Pointer(&p[0])), x.completion}
 	t.mu.Lock() // for the reaper, since Go knows nothing of the order that librbd gives
 	x.data, x.reads, x.done = p, function == lib.startRead, done
 	t.mu.Unlock()
-	call(function, x.arguments[:]) // failures come as completions
+	function.Call(x.arguments[:]...) // failures come as completions
 }
 
 func (t *transfers) reap() {
@@ -104,7 +99,7 @@ func (t *transfers) reap() {
 		}
 		for n := reapBatch; n == reapBatch; {
 			t.arguments = [3]uintptr{t.image, uintptr(unsafe.Pointer(&t.finished)), reapBatch}
-			n = int(int32(call(lib.poll, t.arguments[:])))
+			n = int(int32(lib.poll.Call(t.arguments[:]...)))
 			for _, completion := range t.finished[:n] {
 				t.finish(completion)
 			}
@@ -114,8 +109,8 @@ func (t *transfers) reap() {
 
 func (t *transfers) finish(completion handle) {
 	t.arguments[0] = completion
-	index, result := call(lib.argument, t.arguments[:1]), int64(call(lib.result, t.arguments[:1]))
-	call(lib.release, t.arguments[:1])
+	index, result := lib.argument.Call(t.arguments[:1]...), int64(lib.result.Call(t.arguments[:1]...))
+	lib.release.Call(t.arguments[:1]...)
 
 	t.mu.Lock()
 	x := t.all[index]
