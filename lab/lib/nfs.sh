@@ -55,7 +55,9 @@ check_restart() {
   fio_verify "$work/fio" --size=8M --bsrange=4k-64k --rate=4m &
   writer=$!
   eventually test -s "$work/fio" && sleep 0.5
-  stop_server KILL && start_server "${@:2}"
+  stop_server KILL
+  kill -0 $writer # it has not finished
+  start_server "${@:2}" 7>&-
   echo after >&7 && exec 7>&- && wait $writer
   umount /mnt && mount_printed "$1" share
   [[ $(<"$work/new/log") == $'before\nafter' ]]
