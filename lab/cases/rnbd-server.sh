@@ -1,0 +1,65 @@
+# Linux's RNBD client against our server, over rxe.
+source /lab/lib/rnbd.sh
+soft_rdma rxe
+second_address
+truncate -s 128M /dev/shm/disk.img
+start_server guest /dev/shm/disk.img other=mem:32M --protocols rnbd --fabric hardware --listen $SECOND
+disk=$(new_disk eval "$(printed rnbd disk)")
+check_file_system "$disk"
+(($(du -m /dev/shm/disk.img | cut -f1) < 14)) # fstrim has freed fio's 16 MiB
+blkdiscard -fz -o 4096 -l 1M "$disk" 2>/dev/null
+cmp -i 4096:0 -n 1M "$disk" /dev/zero
+[[ $(<"/sys/block/${disk#/dev/}/queue/fua") == 1 ]]
+passed "the printed line, a file system, fio, fstrim and zeroing"
+
+to="path=ip:$GUEST"
+expect_warning 'Opening failed, server responded|map_device: failed, can.t open remote device|IO read request failed: error=-[12] '
+refused 'not permitted' sessname=second $to device_path=disk
+refused 'No such file' sessname=second $to device_path=/dev/shm/disk.img
+reader=$(map_rnbd sessname=reader $to device_path=disk access_mode=ro)
+successor=$(map_rnbd sessname=second $to device_path=disk access_mode=migration)
+refused 'not permitted' sessname=third $to device_path=disk access_mode=migration
+cmp -n 8M "$reader" /dev/shm/disk.img
+shared=$(map_rnbd sessname=second $to device_path=other)
+unmap_rnbd "$successor" && unmap_rnbd "$reader" && unmap_rnbd "$disk"
+fio_verify "$shared" --size=4M
+unmap_rnbd "$shared"
+passed "access modes, and two devices in one session"
+
+disk=$(map_rnbd sessname=polled $to device_path=disk nr_poll_queues=2)
+check_file_system "$disk"
+mount "$disk" /mnt/disk
+fio_verify /mnt/disk/polled --ioengine=io_uring --hipri --size=4M --bsrange=4k-64k
+umount /mnt/disk
+fio_verify "$disk" --ioengine=io_uring --hipri --size=4M --bsrange=4k-64k
+unmap_rnbd "$disk"
+passed "poll queues, and fio's hipri"
+
+disk=$(map_rnbd sessname=both path=ip:$GUEST,ip:$GUEST path=ip:$SECOND,ip:$SECOND device_path=disk)
+expect_warning 'IO (read|write) request failed: error=-103'
+fio_verify "$disk" --size=8M --bsrange=4k-32k --verify_backlog=64 --time_based --runtime=8 &
+sleep 2
+for path in /sys/class/rtrs-client/both/paths/*; do
+  # While the server is held, both attempts of each write that fails over wait in its queues.
+  sleep 1 && kill -STOP "$(</lab/serve.pid)" && sleep 0.2
+  put "$path/disconnect" 1
+  kill -CONT "$(</lab/serve.pid)"
+  sleep 1 && put "$path/reconnect" 1
+done
+wait $!
+(($(awk '{ failovers += $6 } END { print failovers }' /sys/class/rtrs-client/both/paths/*/stats/rdma) > 0))
+passed "either path is cut under verified writes"
+
+sum=$(head -c 8M "$disk" | md5sum)
+expect_warning '<disk@both> Device disconnected'
+stop_server
+start_server guest /dev/shm/disk.img --protocols rnbd --fabric hardware --listen $SECOND
+for path in /sys/class/rtrs-client/both/paths/*; do put "$path/reconnect" 1; done
+eventually grep -qx open "/sys/block/${disk#/dev/}/rnbd/state"
+[[ $(dd if="$disk" bs=1M count=8 iflag=direct status=none | md5sum) == "$sum" ]]
+unmap_rnbd "$disk"
+passed "reopening after a restart"
+
+check_client guest "rnbd://$GUEST/disk?fabric=hardware"
+stop_server
+passed "our client against our server"
