@@ -6,6 +6,8 @@ truncate -s 64M /dev/shm/served.img
 loop=$(losetup -f --show /dev/shm/served.img)
 url="rnbd://$GUEST$loop?fabric=hardware"
 head -c 8M /dev/urandom >/dev/shm/random
+# What Linux's server logs for a cut, and for the client's asking whether the path is gone.
+expect_warning 'WR flushed|Path with same addr exists|session allocation failed: -17|Session in wrong state|path .* is disconnected|session is disconnected'
 for mode in Y N; do
   serve_rnbd always_invalidate=$mode
   check_client guest "$url"
@@ -23,7 +25,8 @@ for mode in Y N; do
   passed "either path is cut under verified writes"
 done
 
-millrace bench "$url" --time 3s >/dev/null &
+expect_warning "Device already opened as 'RW'|Opening device .* failed.*(EPERM|ENOENT)"
+millrace bench "$url" --time 4s >/dev/null &
 eventually compgen -G '/sys/class/rnbd-server/ctl/devices/*/sessions/*' >/dev/null
 fails millrace info "$url" 2>/lab/refusal
 grep -q 'already has a writer' /lab/refusal
@@ -36,7 +39,6 @@ passed "a second writer, a reader, and a missing device"
 soft_rdma siw
 serve_rnbd
 fails on_host "millrace info rnbd://$GUEST$loop" >/lab/refusal
-cat /lab/refusal
 grep -q 'immediate data' /lab/refusal
 fails millrace info "$url" 2>/lab/refusal
 grep -q 'immediate data' /lab/refusal

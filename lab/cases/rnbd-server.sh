@@ -36,30 +36,37 @@ unmap_rnbd "$disk"
 passed "poll queues, and fio's hipri"
 
 disk=$(map_rnbd sessname=both path=ip:$GUEST,ip:$GUEST path=ip:$SECOND,ip:$SECOND device_path=disk)
-expect_warning 'IO (read|write) request failed: error=-103'
+expect_warning 'IO (read|write) request failed: error=-103|Failed IB_WR_LOCAL_INV: WR flushed'
 fio_verify "$disk" --size=8M --bsrange=4k-32k --verify_backlog=64 --time_based --runtime=8 &
+writer=$!
 sleep 2
 for path in /sys/class/rtrs-client/both/paths/*; do
-  # While the server is held, both attempts of each write that fails over wait in its queues.
-  sleep 1 && kill -STOP "$(</lab/serve.pid)" && sleep 0.2
-  put "$path/disconnect" 1
-  kill -CONT "$(</lab/serve.pid)"
-  sleep 1 && put "$path/reconnect" 1
+  sleep 1 && kill -STOP "$(</lab/serve.pid)" && sleep 0.2 # so that requests are in flight
+  put "$path/disconnect" 1 &
+  sleep 0.3 && kill -CONT "$(</lab/serve.pid)" && wait $!
+  sleep 0.5 && put "$path/reconnect" 1
 done
-wait $!
+wait $writer
 (($(awk '{ failovers += $6 } END { print failovers }' /sys/class/rtrs-client/both/paths/*/stats/rdma) > 0))
 passed "either path is cut under verified writes"
 
 sum=$(head -c 8M "$disk" | md5sum)
-expect_warning '<disk@both> Device disconnected'
+expect_warning '<disk@both> Device disconnected|CM event: timewait exit'
 stop_server
 start_server guest /dev/shm/disk.img --protocols rnbd --fabric hardware --listen $SECOND
-for path in /sys/class/rtrs-client/both/paths/*; do put "$path/reconnect" 1; done
+for path in /sys/class/rtrs-client/both/paths/*; do eventually put "$path/reconnect" 1 2>/dev/null; done
 eventually grep -qx open "/sys/block/${disk#/dev/}/rnbd/state"
 [[ $(dd if="$disk" bs=1M count=8 iflag=direct status=none | md5sum) == "$sum" ]]
 unmap_rnbd "$disk"
 passed "reopening after a restart"
 
-check_client guest "rnbd://$GUEST/disk?fabric=hardware"
 stop_server
-passed "our client against our server"
+chmod a+rw /dev/infiniband/*
+(
+  ulimit -l 8192
+  setpriv --reuid=65534 --regid=65534 --clear-groups millrace serve mem:32M --protocols rnbd --fabric hardware \
+    --listen $GUEST --listen $SECOND --allow 192.0.2.0/24 --state-dir /dev/shm/state \
+    --run "millrace bench 'rnbd://$GUEST/mem?path=$SECOND' --rw randrw --verify --force --depth 128 --time 1s" >/lab/bench.log
+)
+grep -q 'hardware' /lab/bench.log
+passed "our two ends on two paths, unprivileged, with 8 MiB of locked memory"
