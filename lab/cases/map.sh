@@ -63,3 +63,15 @@ for url in $(grep -oE '^[a-z+]+://[^ ]+' /lab/serve.out | grep -v ^rnbd); do
   passed "$url"
 done
 stop_server
+
+start_server host folder --no-root-squash
+start_map "nfs://$HOST/folder/odd.img"
+(($(blockdev --getsize64 "$disk") == 16 << 20))
+fio_verify "$disk" --size=4M --fsync=16
+cmp -n 4M "$disk" /lab/folder/odd.img
+passed "a file on NFS, which ends in a part of a block"
+
+kill -KILL $mapper
+eventually test ! -e "$disk"
+passed "the disk goes with a process that is killed"
+stop_server
