@@ -68,5 +68,5 @@ chmod a+rw /dev/infiniband/*
     --listen $GUEST --listen $SECOND --allow 192.0.2.0/24 --state-dir /dev/shm/state \
     --run "millrace bench 'rnbd://$GUEST/mem?path=$SECOND' --rw randrw --verify --force --depth 128 --time 1s" >/lab/bench.log
 )
-grep -q 'hardware' /lab/bench.log
+grep -q 'on RDMA card' /lab/bench.log && grep -qx verified /lab/bench.log
 passed "our two ends on two paths, unprivileged, with 8 MiB of locked memory"
