@@ -1,0 +1,215 @@
+// Package scsitarget presents a catalog's disks as SCSI logical units (SPC-4, SBC-3), for any transport.
+//
+// A Nexus is one host's session. It has one Queue per connection, which with its Tasks belongs to that
+// connection's loop.
+package scsitarget
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"maps"
+	"math/bits"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/google/uuid"
+
+	"github.com/millrace-storage/millrace/internal/engine"
+	"github.com/millrace-storage/millrace/internal/fifo"
+	"github.com/millrace-storage/millrace/internal/reservation"
+	"github.com/millrace-storage/millrace/internal/scsi"
+	"github.com/millrace-storage/millrace/internal/target"
+)
+
+var be = binary.BigEndian
+
+// maxLUNs bounds the logical units of one target.
+const maxLUNs = 1024
+
+// errReplaced ends a session whose host has logged in again.
+var errReplaced = fmt.Errorf("%w: the host logged in again", engine.ErrFinished)
+
+// Server is one transport protocol's sessions.
+type Server struct {
+	catalog *target.Catalog
+	tasks   []*fifo.FreeList[Task] // by vector
+
+	mu       sync.Mutex
+	sessions map[sessionKey]*Nexus
+	// bereft has, by disk, the last host whose RESERVE(6) ended with its connection. It is told on its return.
+	bereft map[uuid.UUID]reservation.Host
+}
+
+type sessionKey struct {
+	export string
+	host   reservation.Host
+}
+
+// NewServer returns a server without sessions.
+func NewServer(e *engine.Engine, catalog *target.Catalog) *Server {
+	s := &Server{catalog: catalog, sessions: map[sessionKey]*Nexus{}, bereft: map[uuid.UUID]reservation.Host{}}
+	for range e.Vectors() {
+		s.tasks = append(s.tasks, new(fifo.FreeList[Task]))
+	}
+	return s
+}
+
+// Nexus is an I_T nexus.
+type Nexus struct {
+	key        sessionKey
+	attachment *target.Attachment
+	ready      atomic.Bool // attachment is set
+	attentions [maxLUNs]atomic.Uint32
+
+	// Under the server's mutex:
+	queues   map[*Queue]struct{}
+	reserved map[*target.Disk]struct{} // those on which it may hold a RESERVE(6)
+	copies   map[uint8]copyStatus
+}
+
+// Login opens q on an export, on its loop. With join it becomes part of the host's session, if there is
+// one. Otherwise that session ends, and none of its writes can land after one of the new session.
+func (q *Queue) Login(export string, caller target.Caller, join bool) (err error) {
+	s, key := q.server, sessionKey{export, caller.ID}
+	s.mu.Lock()
+	old := s.sessions[key]
+	var inherited []*target.Disk
+	if join && old != nil && !old.attachment.Ended() {
+		if q.lane, err = old.attachment.Join(q.endpoint); err == nil {
+			q.nexus, old.queues[q] = old, struct{}{}
+		}
+		s.mu.Unlock()
+		return err
+	}
+	n := &Nexus{key: key, queues: map[*Queue]struct{}{q: {}}, reserved: map[*target.Disk]struct{}{}, copies: map[uint8]copyStatus{}}
+	if n.attachment, q.lane, err = s.catalog.Attach(export, caller, n, q.endpoint); err == nil {
+		n.ready.Store(true)
+		if q.nexus, s.sessions[key] = n, n; old != nil {
+			old.attachment.End(errReplaced)
+			inherited = s.takeReserved(old)
+		}
+		for _, disk := range n.attachment.Export().Disks {
+			if disk != nil && s.bereft[disk.ID] == caller.ID {
+				delete(s.bereft, disk.ID)
+				n.raise(disk, scsi.NexusWasLost)
+			}
+		}
+	}
+	s.mu.Unlock()
+	q.release(inherited) // here, so that it comes before any RESERVE(6) of the new session
+	return err
+}
+
+// takeReserved hands over the duty to release a session's RESERVE(6)s.
+func (s *Server) takeReserved(n *Nexus) []*target.Disk {
+	disks := slices.Collect(maps.Keys(n.reserved))
+	clear(n.reserved)
+	for _, disk := range disks {
+		if disk.Reservations().Legacy == n.key.host {
+			s.bereft[disk.ID] = n.key.host
+		}
+	}
+	return disks
+}
+
+func (q *Queue) release(disks []*target.Disk) {
+	for _, disk := range disks {
+		command := &reservation.Command{Action: reservation.LegacyRelease}
+		// It fails only where the host holds nothing.
+		q.lane.Submit(disk, &target.Op{Kind: target.Reserve, Reservation: command, Done: engine.CompleterFunc(func(error) {})})
+	}
+}
+
+// Leave takes q out of its session, which ends with its last queue. It may be called again.
+func (q *Queue) Leave() {
+	s, n := q.server, q.nexus
+	if n == nil {
+		return
+	}
+	var reserved []*target.Disk
+	s.mu.Lock()
+	if delete(n.queues, q); len(n.queues) == 0 {
+		n.attachment.Fence()
+		if reserved = s.takeReserved(n); s.sessions[n.key] == n {
+			delete(s.sessions, n.key)
+		}
+	}
+	s.mu.Unlock()
+	q.release(reserved)
+}
+
+// EndSessions ends every session with q's target, its own included, as a cold reset does.
+func (q *Queue) EndSessions() {
+	q.server.mu.Lock()
+	defer q.server.mu.Unlock()
+	for key, n := range q.server.sessions {
+		if key.export == q.nexus.key.export {
+			n.attachment.End(errors.New("a host asked for a cold reset"))
+		}
+	}
+}
+
+// attentions lists the unit attentions, the most urgent first. Each is a bit of Nexus.attentions.
+var attentions = []scsi.Result{
+	scsi.UnitWasReset, scsi.NexusWasLost, scsi.LUNsChanged, scsi.CapacityChanged,
+	scsi.RegistrationPreempted, scsi.ReservationPreempted, scsi.ReservationReleased,
+}
+
+var reservationAttentions = map[reservation.Event]scsi.Result{
+	reservation.RegistrationPreempted: scsi.RegistrationPreempted,
+	reservation.ReservationReleased:   scsi.ReservationReleased,
+	reservation.ReservationPreempted:  scsi.ReservationPreempted,
+}
+
+func attentionBit(attention scsi.Result) uint32 { return 1 << slices.Index(attentions, attention) }
+
+// Changed implements target.Listener.
+func (n *Nexus) Changed(change target.Change) {
+	if !n.ready.Load() {
+		return // the host has seen nothing yet
+	}
+	switch change.Kind {
+	case target.DisksChanged:
+		n.raise(nil, scsi.LUNsChanged)
+	case target.Resized:
+		n.raise(change.Disk, scsi.CapacityChanged)
+	case target.DiskReset:
+		n.raise(change.Disk, scsi.UnitWasReset)
+	case target.ReservationChanged:
+		n.raise(change.Disk, reservationAttentions[change.Event])
+	}
+}
+
+// raise sets a unit attention for a disk, or with nil for all.
+func (n *Nexus) raise(disk *target.Disk, attention scsi.Result) {
+	for lun, d := range n.disks() {
+		if d != nil && (disk == nil || d == disk) {
+			n.attentions[lun].Or(attentionBit(attention))
+		}
+	}
+}
+
+// takeAttention returns and clears a logical unit's most urgent attention, or returns Good.
+func (n *Nexus) takeAttention(lun scsi.LUN) scsi.Result {
+	pending := &n.attentions[lun.Index()]
+	for set := pending.Load(); set != 0; set = pending.Load() {
+		if pending.CompareAndSwap(set, set&(set-1)) {
+			return attentions[bits.TrailingZeros32(set)]
+		}
+	}
+	return scsi.Good
+}
+
+func (n *Nexus) disks() []*target.Disk {
+	disks := n.attachment.Export().Disks
+	return disks[:min(len(disks), maxLUNs)]
+}
+
+func (n *Nexus) disk(lun scsi.LUN) *target.Disk {
+	if index := lun.Index(); index < maxLUNs {
+		return n.attachment.Export().Disk(index)
+	}
+	return nil
+}

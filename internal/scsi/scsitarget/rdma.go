@@ -1,0 +1,39 @@
+package scsitarget
+
+import (
+	"github.com/millrace-storage/millrace/internal/engine"
+	"github.com/millrace-storage/millrace/internal/rdma"
+)
+
+// RDMA is the data mover of SRP and iSER. A task's Remote names the host's memory: for a write, the part
+// that did not come with the command.
+type RDMA struct{ Conn *engine.Conn }
+
+// Fetch implements Transport.
+func (m RDMA) Fetch(t *Task) {
+	m.Conn.Fetch(t.Data.Slice(t.Received, len(t.Data.Bytes)), t.Remote, (*rdmaFetched)(t))
+}
+
+// Cancel implements Transport. A READ cannot be taken back, and needs nothing of the host's software.
+func (RDMA) Cancel(*Task) {}
+
+// Answer writes data to the host, sends the response behind it, and releases the task.
+func (m RDMA) Answer(t *Task, data rdma.Local, response []byte) {
+	if len(data.Bytes) > 0 {
+		m.Conn.Push(data, t.Remote)
+	}
+	if len(data.Bytes) > 0 && !data.Lent {
+		m.Conn.Send(response, rdma.Local{}, (*rdmaSent)(t))
+		return
+	}
+	m.Conn.Send(response, rdma.Local{}, nil)
+	t.Release()
+}
+
+type (
+	rdmaFetched Task
+	rdmaSent    Task
+)
+
+func (f *rdmaFetched) Finished(err error) { (*Task)(f).Fetched(err) }
+func (s *rdmaSent) Finished(error)        { (*Task)(s).Release() }
