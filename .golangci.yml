@@ -14,4 +14,5 @@ issues:
   max-issues-per-linter: 0
   max-same-issues: 0
 run:
+  build-tags: [headers]
   allow-parallel-runners: true

@@ -3,8 +3,10 @@ package testbed
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 	"math/rand/v2"
+	"os"
 	"testing"
 	"time"
 
@@ -86,4 +88,14 @@ func Bytes(seed uint64, n int) []byte {
 	data := make([]byte, n)
 	_, _ = rand.NewChaCha8([32]byte{byte(seed), byte(seed >> 8), byte(seed >> 16), byte(seed >> 24)}).Read(data) // never fails
 	return data
+}
+
+// SparseFile makes an empty file in dir, or in the usual temporary folder, that is removed with the test.
+func SparseFile(tb testing.TB, dir string, size int64) string {
+	tb.Helper()
+	f, err := os.CreateTemp(dir, "millrace-test-*.img")
+	Must(tb, err)
+	tb.Cleanup(func() { _ = os.Remove(f.Name()) })
+	Must(tb, errors.Join(f.Truncate(size), f.Close()))
+	return f.Name()
 }
