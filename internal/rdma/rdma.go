@@ -245,7 +245,7 @@ type QP interface {
 	// PostSend queues a request, which leaves when the running handler returns. It does not keep s. A READ
 	// beyond the agreed depth waits, and other requests may pass it, but completions stay in order.
 	PostSend(s *Send)
-	// Congested reports that lending memory would end in a copy.
+	// Congested reports that lending memory would end in a copy, or in a checksum that reads it.
 	Congested() bool
 	// Disconnect ends the connection, and Stopped follows.
 	Disconnect(cause error)

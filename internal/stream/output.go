@@ -225,11 +225,7 @@ func (s *Stream) advance(n int) {
 
 // keepBacklog makes the unsent output independent of lent memory, and watches for a stall.
 func (s *Stream) keepBacklog() {
-	for _, i := range s.volatile {
-		if i >= s.next {
-			s.iovs[i] = iovec(bytes.Clone(bytesOf(s.iovs[i])))
-		}
-	}
+	s.copyLent()
 	s.volatile = s.volatile[:0]
 	if s.next > len(s.iovs)/2 {
 		kept := copy(s.iovs, s.iovs[s.next:])
@@ -239,6 +235,20 @@ func (s *Stream) keepBacklog() {
 	if !s.stall.Running() {
 		s.stallMark = s.sent
 		s.loop.StartTimer(&s.stall, StallTimeout, (*stallCheck)(s))
+	}
+}
+
+// copyLent survives the fault of a mapped file that has shrunk, and ends the connection as a send would.
+func (s *Stream) copyLent() {
+	defer func() {
+		if recover() != nil {
+			s.Abort(unix.EFAULT)
+		}
+	}()
+	for _, i := range s.volatile {
+		if i >= s.next {
+			s.iovs[i] = iovec(bytes.Clone(bytesOf(s.iovs[i])))
+		}
 	}
 }
 

@@ -100,7 +100,7 @@ func (n *nudger) Run() {
 
 func (q *qp) Number() uint32                           { return q.number }
 func (q *qp) PostReceive(id uint64, buffer rdma.Local) { q.receives.PostReceive(id, buffer) }
-func (q *qp) Congested() bool                          { return q.stream == nil || q.stream.Congested() }
+func (q *qp) Congested() bool                          { return q.stream == nil || q.crc || q.stream.Congested() }
 func (*qp) Close()                                     {}
 
 func (q *qp) Disconnect(cause error) {
