@@ -18,7 +18,7 @@ const growthRoom = 16 << 30
 
 var pageSize = int64(os.Getpagesize())
 
-// RAM is a volume in memory. Only what has been written takes any.
+// RAM is a volume in memory. Only what has been written takes any, in steps of a huge page.
 type RAM struct {
 	memory []byte
 	size   atomic.Int64
@@ -35,6 +35,7 @@ func New(size int64) (*RAM, error) {
 			return nil, err
 		}
 	}
+	_ = unix.Madvise(memory, unix.MADV_HUGEPAGE) // random I/O misses the TLB less; not every kernel has it
 	r := &RAM{memory: memory}
 	r.size.Store(size)
 	return r, nil
