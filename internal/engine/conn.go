@@ -17,7 +17,10 @@ var errBacklog = errors.New("the peer sends commands faster than it takes their 
 
 // Message is what a receive brought.
 type Message struct {
-	Data         []byte // valid only during Received; empty for a WRITE with immediate
+	// Data is valid only during Received. For a WRITE with immediate it is empty, unless that has passed
+	// through (see rdma.PassThrough) and has not been copied to Address.
+	Data         []byte
+	Address      uint64
 	Immediate    uint32
 	HasImmediate bool
 }
@@ -76,9 +79,10 @@ func (c *Conn) Write(inline []byte, data rdma.Local, to rdma.Remote, done Comple
 	c.post(&c.request, done)
 }
 
-// WriteImmediate is Write with a value that the peer receives as a Message. It needs Caps.Immediate.
+// WriteImmediate is Write with a value that the peer receives as a Message, and with inline behind data,
+// where RTRS has its header. It needs Caps.Immediate.
 func (c *Conn) WriteImmediate(inline []byte, data rdma.Local, to rdma.Remote, immediate uint32, done Completer) {
-	c.request = rdma.Send{Op: rdma.OpWriteImmediate, Inline: inline, Data: data, Remote: to, Immediate: immediate}
+	c.request = rdma.Send{Op: rdma.OpWriteImmediate, Inline: inline, InlineLast: true, Data: data, Remote: to, Immediate: immediate}
 	c.post(&c.request, done)
 }
 
@@ -160,12 +164,12 @@ func (c *Conn) received(wc *rdma.Completion, buffer []byte) {
 	case wc.Status != rdma.Success:
 		c.fail(wc.Status)
 	case c.cause != nil:
+	case wc.Written:
+		c.handler.Received(Message{wc.Message, wc.Address, wc.Immediate, true})
 	case wc.Message != nil:
 		c.handler.Received(Message{Data: wc.Message})
-	case wc.Written:
-		c.handler.Received(Message{Immediate: wc.Immediate, HasImmediate: true})
 	default:
-		c.handler.Received(Message{buffer[:wc.Length], wc.Immediate, wc.HasImmediate})
+		c.handler.Received(Message{buffer[:wc.Length], 0, wc.Immediate, wc.HasImmediate})
 	}
 }
 

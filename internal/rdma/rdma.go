@@ -107,6 +107,9 @@ type Access uint8
 const (
 	RemoteRead Access = 1 << iota
 	RemoteWrite
+	// PassThrough lets a software device hand a WRITE with immediate to the consumer, in Completion.Message,
+	// instead of copying it to the region. It suits a domain's only region.
+	PassThrough
 )
 
 // Domain is a protection domain: its QPs reach its regions and no others.
@@ -161,8 +164,10 @@ type Send struct {
 	Signaled  bool // READs must be. A completion covers all earlier requests.
 	Immediate uint32
 	Inline    []byte // copied during the post
-	Data      Local
-	Remote    Remote // its Length is ignored
+	// InlineLast makes the Inline of a WRITE follow its Data.
+	InlineLast bool
+	Data       Local
+	Remote     Remote // its Length is ignored
 }
 
 // Completion reports a finished work request. After a failure only ID and QP are meaningful.
@@ -177,6 +182,8 @@ type Completion struct {
 	// Message, if not nil, holds the received bytes in place of the posted buffer. It is valid until the
 	// consumer returns to the loop or the provider.
 	Message []byte
+	// Address is where a WRITE that has passed through in Message was meant to go.
+	Address uint64
 }
 
 // Status is the outcome of a work request, with the values of enum ibv_wc_status.

@@ -150,7 +150,7 @@ func (c *connection) submit(r *rtrs.Request) unix.Errno {
 		k.op.Done, k.op.MayLend, k.op.Deallocate, r.State = k, true, true, k
 	}
 	op := &k.op
-	op.Kind, op.FUA, op.Data = kind, request.operation&flagFUA != 0, r.Data
+	op.Kind, op.FUA, op.Data, op.Transient = kind, request.operation&flagFUA != 0, r.Data, r.Transient && kind == target.Write
 	op.Offset, op.Length = int64(request.sector<<sectorShift), int64(request.size)
 	h.lane.Submit(h.disk, op)
 	return 0

@@ -116,16 +116,17 @@ func (k *call) Finished(err error) {
 	}
 	conn, p := k.conn.conn, k.conn.path
 	h, to := header{write: k.write, messageSize: len(k.message)}, p.chunks[k.chunk]
+	var data rdma.Local
 	switch {
 	case k.size == 0:
 	case k.write:
-		conn.Write(nil, k.lease.Local, to, nil)
+		data = k.lease.Local
 	default:
 		h.sink = k.lease.Remote
+		to.Address += uint64(k.size)
 	}
-	to.Address += uint64(k.size)
 	k.sent, k.message = true, h.append(k.message)
-	conn.WriteImmediate(k.message, rdma.Local{}, to, uint32(k.chunk<<p.offsetBits()|(k.size+h.messageSize)), nil)
+	conn.WriteImmediate(k.message, data, to, uint32(k.chunk<<p.offsetBits()|(k.size+h.messageSize)), nil)
 }
 
 // Received implements engine.Handler.

@@ -39,6 +39,8 @@ type serverConn struct {
 type Request struct {
 	// Write says that Data came from the client. Otherwise it is room for the reply's data.
 	Write bool
+	// Transient says that a write's Data never went to the chunk, and is valid only during Serve.
+	Transient bool
 	// Message is a copy. Data is the chunk itself, which the client can change at any time.
 	Message []byte
 	Data    rdma.Local
@@ -71,7 +73,7 @@ func (c *serverConn) Received(m engine.Message) {
 	case m.Immediate&^payloadMask != kindRequest:
 		err = fmt.Errorf("unknown RTRS immediate %#x", m.Immediate)
 	default:
-		err = c.serve(int(m.Immediate>>p.offsetBits()), int(m.Immediate&(1<<p.offsetBits()-1)))
+		err = c.serve(&m)
 	}
 	if err != nil {
 		c.conn.Close(err)
@@ -83,13 +85,24 @@ func (c *serverConn) heardFrom(immediate uint32) bool {
 	return c.heartbeat.heard(immediate)
 }
 
-func (c *serverConn) serve(index, offset int) error {
+func (c *serverConn) serve(m *engine.Message) error {
 	p := c.path
+	index, offset := int(m.Immediate>>p.offsetBits()), int(m.Immediate&(1<<p.offsetBits()-1))
 	if index >= p.depth {
 		return fmt.Errorf("a request names chunk %d of %d", index, p.depth)
 	}
 	chunk, r := p.chunk(index), &p.requests[index]
-	h, ok := decodeHeader(chunk.Bytes, offset)
+	// What has passed through is used where it is, if it is one whole request.
+	arrived, skipped := m.Data, int(m.Address)-index*p.chunkSize()
+	h, ok := decodeHeader(arrived, offset-skipped)
+	passed := ok && skipped >= 0 && len(arrived) <= p.chunkSize()-skipped && (skipped == 0 || !h.write)
+	if !passed {
+		if len(arrived) > 0 {
+			copy(p.memory.Bytes[m.Address:], arrived)
+		}
+		arrived, skipped = chunk.Bytes, 0
+		h, ok = decodeHeader(arrived, offset)
+	}
 	if !ok {
 		return fmt.Errorf("chunk %d has no valid header at offset %d", index, offset)
 	}
@@ -98,10 +111,13 @@ func (c *serverConn) serve(index, offset int) error {
 	}
 	size := offset - h.messageSize
 	r.conn, r.chunk, r.offset, r.header = c, index, offset, h
-	r.Write, r.Data, r.Message = h.write, chunk.Slice(0, size), r.message[:copy(r.message[:], chunk.Bytes[size:offset])]
-	if h.write {
+	r.Write, r.Data, r.Message = h.write, chunk.Slice(0, size), r.message[:copy(r.message[:], arrived[size-skipped:offset-skipped])]
+	switch r.Transient = h.write && passed; {
+	case r.Transient:
+		r.Data = rdma.Local{Bytes: arrived[:size]}
+	case h.write:
 		c.admitting = r
-	} else if size > int(h.sink.Length) {
+	case size > int(h.sink.Length):
 		r.Reply(unix.EINVAL, rdma.Local{})
 		return nil
 	}

@@ -81,7 +81,7 @@ func (p *serverPath) allocate() error {
 	if err != nil {
 		return err
 	}
-	region, err := p.realm.Register(p.device, memory, rdma.RemoteWrite)
+	region, err := p.realm.Register(p.device, memory, rdma.RemoteWrite|rdma.PassThrough)
 	if err != nil {
 		offheap.Free(memory)
 		return err

@@ -231,7 +231,7 @@ func (h header) append(p []byte) []byte {
 
 // decodeHeader reads the header at offset. The peer can change the chunk meanwhile, so it works on a copy.
 func decodeHeader(chunk []byte, offset int) (h header, ok bool) {
-	if offset > len(chunk) {
+	if offset < 0 || offset > len(chunk) {
 		return h, false
 	}
 	var p [readHeaderSize + descriptorSize]byte

@@ -124,7 +124,9 @@ func (q *qp) PostSend(s *rdma.Send) {
 	}
 	if len(s.Data.Bytes) > 0 {
 		p.segments[r.count] = segmentOf(s.Data)
-		r.count++
+		if r.count++; r.count == 2 && s.InlineLast {
+			p.segments[0], p.segments[1] = p.segments[1], p.segments[0]
+		}
 	} else if r.count > 0 && len(s.Inline) <= q.maxInline {
 		r.flags |= sendInline
 	}

@@ -23,6 +23,9 @@ type receiver struct {
 	message    receive
 	assembled  int
 
+	passing   []byte // a WRITE that goes to the consumer with the immediate that follows it
+	passingTo uint64
+
 	written, lastWrite int                // bytes of the current and the last whole WRITE
 	readPlaced         int                // bytes of the current READ response
 	responses          fifo.Queue[uint64] // stream positions after READ responses that may be unsent
@@ -82,13 +85,33 @@ func (q *qp) receiveSegment(p []byte) (int, fault) {
 	case f != 0:
 		return 0, f
 	case whole:
-		copy(destination, p[start:])
+		if q.mayPassThrough(p[end:]) {
+			q.passing, q.passingTo = p[start:start+h.payload], h.offset
+		} else {
+			copy(destination, p[start:])
+		}
 		q.taggedPlaced()
 		return end, 0
 	}
 	q.placing = true
 	q.stream.Expect(destination)
 	return start, 0
+}
+
+// mayPassThrough reports whether the segment is a whole WRITE that need not be copied: its region allows
+// that, and its immediate is next in the input and has a receive, so that it completes before p is gone.
+func (q *qp) mayPassThrough(p []byte) bool {
+	h := &q.header
+	if h.op != opWrite || h.payload == 0 || h.stag&regionKeyBit == 0 || q.lastRegion.access&rdma.PassThrough == 0 ||
+		!h.last || q.written > 0 || q.assembling || len(p) < untaggedHeaderSize+immediateSize+crcSize {
+		return false
+	}
+	var next segment
+	if next.decode(p) != 0 || next.tagged || next.op != opImmediate || next.payload != immediateSize || !q.receives.take(&q.message) {
+		return false
+	}
+	q.assembling, q.assembled = true, 0
+	return true
 }
 
 // Placed implements stream.Receiver.
@@ -181,7 +204,9 @@ func (q *qp) receiveUntagged(payload []byte) fault {
 		}
 		if c := q.completeReceive(q.lastWrite); c != nil {
 			c.HasImmediate, c.Written, c.Immediate = true, true, binary.BigEndian.Uint32(payload)
+			c.Message, c.Address = q.passing, q.passingTo
 		}
+		q.passing = nil
 		return 0
 	case h.queue == queueRead && h.op == opReadRequest:
 		if !single || len(payload) != readRequestSize {

@@ -51,7 +51,12 @@ func (q *qp) PostSend(s *rdma.Send) {
 	case rdma.OpSend:
 		q.emitUntagged(opSend, queueSend, s.Inline, s.Data)
 	case rdma.OpWrite, rdma.OpWriteImmediate:
-		q.emit(&segment{op: opWrite, tagged: true, stag: s.Remote.Key, offset: s.Remote.Address}, s.Inline, s.Data)
+		write := segment{op: opWrite, tagged: true, stag: s.Remote.Key, offset: s.Remote.Address}
+		if s.InlineLast && len(s.Data.Bytes) > 0 {
+			q.emitAround(&write, nil, s.Data, s.Inline)
+		} else {
+			q.emit(&write, s.Inline, s.Data)
+		}
 		if s.Op == rdma.OpWriteImmediate {
 			binary.BigEndian.PutUint64(q.control[:], uint64(s.Immediate)<<32)
 			q.emitUntagged(opImmediate, queueSend, q.control[:immediateSize], rdma.Local{})
@@ -123,11 +128,18 @@ func (q *qp) emitUntagged(op opcode, queue uint32, inline []byte, data rdma.Loca
 }
 
 // emit queues one message, inline and then data, in as many FPDUs as it takes.
-func (q *qp) emit(s *segment, inline []byte, data rdma.Local) {
+func (q *qp) emit(s *segment, inline []byte, data rdma.Local) { q.emitAround(s, inline, data, nil) }
+
+// emitAround is emit with more inline bytes behind data, which then must not be empty.
+func (q *qp) emitAround(s *segment, inline []byte, data rdma.Local, ending []byte) {
 	for rest := data.Bytes; !s.last; inline = nil {
 		part := rest[:min(len(rest), maxPayload)]
 		rest = rest[len(part):]
-		s.payload, s.last = len(inline)+len(part), len(rest) == 0
+		var tail []byte
+		if s.last = len(rest) == 0; s.last {
+			tail = ending
+		}
+		s.payload = len(inline) + len(part) + len(tail)
 		headerSize, trailerSize := s.headerSize(), s.trailerSize()
 
 		var head, trailer []byte
@@ -142,6 +154,7 @@ func (q *qp) emit(s *segment, inline []byte, data rdma.Local) {
 		var sum uint32
 		if q.crc {
 			sum = crc32.Update(crc32.Checksum(head, castagnoli), castagnoli, part)
+			sum = crc32.Update(sum, castagnoli, tail)
 		}
 		if len(part) > 0 {
 			if data.Lent {
@@ -149,7 +162,8 @@ func (q *qp) emit(s *segment, inline []byte, data rdma.Local) {
 			} else {
 				q.stream.Refer(part)
 			}
-			trailer = q.stream.Append(trailerSize)
+			trailer = q.stream.Append(len(tail) + trailerSize)
+			trailer = trailer[copy(trailer, tail):]
 		}
 		padding := trailer[:trailerSize-crcSize]
 		if len(padding) > 0 {
