@@ -23,6 +23,9 @@ func (c Config) Check() (ports []Port, gaps []Gap, err error) {
 	if err := checkName("server", cmp.Or(c.Name, "default")); err != nil {
 		return nil, nil, blame(err, "name")
 	}
+	if err := c.Engine.check(); err != nil {
+		return nil, nil, err
+	}
 	l, err := planServer(&c, func(string) bool { return c.Patient })
 	if err != nil {
 		return nil, nil, err

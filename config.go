@@ -120,6 +120,14 @@ func (c *Config) checkFixed(next *Config) error {
 	return nil
 }
 
+// check tries each number alone, to say which one is at fault.
+func (e Engine) check() error {
+	return cmp.Or(
+		blame(engine.Config{Vectors: e.Vectors}.Check(), "engine", "vectors"),
+		blame(engine.Config{PollBatch: e.PollBatch}.Check(), "engine", "poll_batch"),
+	)
+}
+
 func (e Engine) start(log *slog.Logger) (*engine.Engine, error) {
 	return engine.New(engine.Config{
 		Vectors: e.Vectors, Spin: e.Spin, Pin: e.Pin, MaxConnections: e.MaxConnections, BufferLimit: e.BufferLimit,

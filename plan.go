@@ -104,6 +104,9 @@ func planVolume(v Volume, index int, allow []string) (p *plan, err error) {
 	if p.rules, err = parseRules(allow); err != nil {
 		return nil, err
 	}
+	if err := v.Secrets.check(); err != nil {
+		return nil, blame(err, "secrets")
+	}
 	first.Name = p.name
 	p.parts = map[int]part{0: first}
 	for i, d := range v.Disks {

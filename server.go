@@ -45,7 +45,10 @@ func Serve(ctx context.Context, config Config) (*Server, error) {
 	config = config.clone()
 	s := &Server{config: config, closing: make(chan struct{}), turn: make(chan struct{}, 1)}
 	s.view.Store(&view{})
-	var err error
+	err := config.Engine.check()
+	if err != nil {
+		return nil, err
+	}
 	if s.network, err = newNetwork(&config, s); err != nil {
 		return nil, err
 	}

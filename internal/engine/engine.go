@@ -65,6 +65,17 @@ type Config struct {
 	PollBatch       int
 }
 
+// Check refuses numbers that are out of range.
+func (c Config) Check() error {
+	switch {
+	case c.Vectors < 0 || c.Vectors > 1024:
+		return fmt.Errorf("cannot run %d vectors: choose 1 to 1024", c.Vectors)
+	case c.PollBatch < 0 || c.PollBatch > pollBudget:
+		return fmt.Errorf("cannot poll %d completions at a time: choose 1 to %d", c.PollBatch, pollBudget)
+	}
+	return nil
+}
+
 // ErrClosed is the cause given to connections when their engine closes.
 var ErrClosed = errors.New("shutting down")
 
@@ -92,11 +103,8 @@ func New(config Config) (*Engine, error) {
 	config.PollBatch = cmp.Or(config.PollBatch, DefaultPollBatch)
 	config.BufferLimit = cmp.Or(config.BufferLimit, DefaultBufferLimit)
 	config.MaxConnections = cmp.Or(config.MaxConnections, DefaultMaxConnections)
-	switch {
-	case config.Vectors < 1 || config.Vectors > 1024:
-		return nil, fmt.Errorf("cannot run %d vectors: choose 1 to 1024", config.Vectors)
-	case config.PollBatch < 1 || config.PollBatch > pollBudget:
-		return nil, fmt.Errorf("cannot poll %d completions at a time: choose 1 to %d", config.PollBatch, pollBudget)
+	if err := config.Check(); err != nil {
+		return nil, err
 	}
 	e := &Engine{
 		Log: cmp.Or(config.Log, slog.New(slog.DiscardHandler)), config: config,

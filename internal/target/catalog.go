@@ -94,6 +94,18 @@ func (c *Catalog) Await(awaited map[string]access.Rules) {
 	c.awaited = awaited
 }
 
+// Awaits reports whether an export that is still to come matches.
+func (c *Catalog) Awaits(match func(name string) bool) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for name := range c.awaited {
+		if match(name) {
+			return true
+		}
+	}
+	return false
+}
+
 // Admit refuses a peer whose address no rule allows. It is an engine.Service's Admit.
 func (c *Catalog) Admit(peer access.Peer) error {
 	c.mu.Lock()

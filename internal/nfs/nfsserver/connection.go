@@ -48,10 +48,15 @@ func (c *connection) session(tag folder.Tag) (*session, error) {
 	}
 	e := c.server.find(tag)
 	if e == nil {
+		if c.server.catalog.Awaits(func(name string) bool { return folder.TagOf(name) == tag }) {
+			return nil, nfs.TryLater
+		}
 		return nil, nfs.Stale
 	}
 	attachment, lane, err := c.server.catalog.Attach(e.name, c.asCaller(), c, c.endpoint)
 	switch {
+	case errors.Is(err, target.ErrNotReady):
+		return nil, nfs.TryLater
 	case errors.Is(err, target.ErrNotFound):
 		return nil, nfs.Stale
 	case err != nil:

@@ -95,9 +95,12 @@ func (q *queue) connectAdmin(data *nvme.ConnectData, keepAlive time.Duration) (n
 		return nvme.ConnectInvalid, nvme.WrongSubsystem
 	default:
 		var err error
-		if ctrl.attachment, q.lane, err = s.catalog.Attach(export, ctrl.caller, ctrl, q.endpoint); errors.Is(err, access.ErrDenied) {
+		switch ctrl.attachment, q.lane, err = s.catalog.Attach(export, ctrl.caller, ctrl, q.endpoint); {
+		case errors.Is(err, access.ErrDenied):
 			return nvme.ConnectInvalidHost, 0
-		} else if err != nil {
+		case errors.Is(err, target.ErrNotReady): // Linux would give up for good on any other refusal
+			return nvme.ControllerBusy, 0
+		case err != nil:
 			return nvme.ConnectInvalid, nvme.WrongSubsystem
 		}
 	}
