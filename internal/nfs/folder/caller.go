@@ -103,10 +103,10 @@ func (c *Caller) lock(mu *sync.Mutex) error {
 // asCaller runs create so that what it makes in dir is the caller's from the start. A server that is not root
 // can make files only for its own user, and for root if that is trusted.
 func (f *Folder) asCaller(c *Caller, dir *nfs.Attributes, create func() error) error {
-	if f.user != 0 {
-		if c.User != f.user && !c.isRoot() {
-			return unix.EPERM
-		}
+	switch {
+	case f.user != 0 && c.User != f.user && !c.isRoot():
+		return unix.EPERM
+	case f.user != 0, c.isRoot() && c.Group == f.group:
 		return create()
 	}
 	// These system calls change only this thread.

@@ -4,7 +4,6 @@ import (
 	"math"
 	"sync"
 	"sync/atomic"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -23,6 +22,9 @@ type File struct {
 	dirty    atomic.Bool
 	// syncing lets no sync succeed between another's failure and the change of the verifier.
 	syncing sync.Mutex
+
+	mapOnce sync.Once
+	mapping []byte
 }
 
 func (f *File) hold() bool {
@@ -37,47 +39,15 @@ func (f *File) hold() bool {
 // Release ends one call's use. It never blocks.
 func (f *File) Release() {
 	if f.holders.Add(-1) == 0 {
-		go unix.Close(f.fd) // which may free a deleted file's space
+		go f.close() // which may free a deleted file's space
 	}
 }
 
-// Read fills p, unless the file ends first, and sets a. With NoWait it reads only what is in memory.
-func (f *File) Read(c *Caller, p []byte, offset uint64, a *nfs.Attributes) (n int, end bool, err error) {
-	flags := 0
-	if c.NoWait && !f.folder.InMemory {
-		if flags = unix.RWF_NOWAIT; !f.folder.local {
-			return 0, false, ErrWouldBlock
-		}
+func (f *File) close() {
+	if f.mapping != nil {
+		_ = unix.Munmap(f.mapping) // fails only if it is already gone
 	}
-	if err = f.folder.stat(f.fd, a); err == nil {
-		err = c.mayUse(a, false)
-	}
-	if err != nil || offset >= a.Size {
-		return 0, true, err
-	}
-	for p = p[:min(uint64(len(p)), a.Size-offset)]; n < len(p); {
-		got, errno := readAt(f.fd, p[n:], offset+uint64(n), flags)
-		switch {
-		case flags != 0 && (errno != 0 || got == 0):
-			return 0, false, ErrWouldBlock
-		case errno == unix.EINTR:
-		case errno != 0:
-			return 0, false, errno
-		case got == 0:
-			return n, true, nil
-		default:
-			n += got
-		}
-	}
-	return n, offset+uint64(n) == a.Size, nil
-}
-
-// readAt is preadv2 without the allocation of unix.Preadv2.
-func readAt(fd int, p []byte, offset uint64, flags int) (int, unix.Errno) {
-	vector := unix.Iovec{Base: &p[0]}
-	vector.SetLen(len(p))
-	n, _, errno := unix.Syscall6(unix.SYS_PREADV2, uintptr(fd), uintptr(unsafe.Pointer(&vector)), 1, uintptr(offset), uintptr(offset>>32), uintptr(flags))
-	return int(n), errno
+	_ = unix.Close(f.fd) // it has been synced, or deleted
 }
 
 // Write is one of a batch of writes.

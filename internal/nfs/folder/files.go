@@ -89,17 +89,22 @@ func (t *fileTable) closeIfIdle(file *File) {
 		delete(t.open, file.id)
 	}
 	if t.mu.Unlock(); idle {
-		_ = unix.Close(file.fd)
+		file.close()
 	}
 }
 
 // discard closes a deleted file, once the calls that use it are done.
-func (t *fileTable) discard(id identity) {
+func (t *fileTable) discard(c *Caller, id identity) {
 	t.mu.Lock()
 	file := t.open[id]
 	delete(t.open, id)
-	if t.mu.Unlock(); file != nil && file.holders.Add(-1) == 0 {
-		_ = unix.Close(file.fd)
+	t.mu.Unlock()
+	switch {
+	case file == nil:
+	case c.NoWait:
+		file.Release()
+	case file.holders.Add(-1) == 0:
+		file.close()
 	}
 }
 
@@ -129,7 +134,7 @@ func (f *Folder) OpenFile(c *Caller, h *Handle, write bool) (*File, error) {
 	if err := c.lock(mu); err != nil {
 		return nil, err
 	}
-	file, crowded, err := f.files.get(n, write)
+	file, crowded, err := f.files.get(c, n, write)
 	if mu.Unlock(); crowded {
 		_ = f.files.sweep(forever, maxOpen-maxOpen/16) // hosts learn of a failure through the verifier
 	}
@@ -137,7 +142,7 @@ func (f *Folder) OpenFile(c *Caller, h *Handle, write bool) (*File, error) {
 }
 
 // get finds or opens a node's file, while the node's lock is held.
-func (t *fileTable) get(n *Node, write bool) (file *File, crowded bool, err error) {
+func (t *fileTable) get(c *Caller, n *Node, write bool) (file *File, crowded bool, err error) {
 	t.mu.Lock()
 	file = t.open[n.id]
 	usable := file != nil && (file.writable || !write) && file.hold()
@@ -151,7 +156,7 @@ func (t *fileTable) get(n *Node, write bool) (file *File, crowded bool, err erro
 			return nil, false, err
 		}
 		file.holders.Store(2)
-		t.discard(n.id) // it is open only for reading, if at all
+		t.discard(c, n.id) // it is open only for reading, if at all
 		t.mu.Lock()
 		t.open[n.id], crowded = file, len(t.open) >= maxOpen
 		t.mu.Unlock()

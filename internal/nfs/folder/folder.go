@@ -24,25 +24,27 @@ var ErrWouldBlock = errors.New("the call would block")
 
 // Folder is one export.
 type Folder struct {
-	// InMemory says that no call waits for a disk. Only then may NoWait callers use more than Cached and Read.
+	// InMemory says that no call waits for a disk. Only then may NoWait callers use more than Cached and a View.
 	InMemory bool
 
-	root     int
-	rootID   identity
-	device   uint64
-	local    bool // fstat of an open file never waits
-	numbered bool // the file system tells the lives of an inode apart
-	user     uint32
-	tag      Tag
-	signer   cipher.Block
-	verifier atomic.Uint64
+	root        int
+	rootID      identity
+	device      uint64
+	local       bool // fstat of an open file never waits
+	numbered    bool // the file system tells the lives of an inode apart
+	user, group uint32
+	tag         Tag
+	signer      cipher.Block
+	verifier    atomic.Uint64
 
 	places places
 	// moving is read-held while a name is added for an existing file, and held by a search, which could miss it.
 	moving sync.RWMutex
 	// changing makes a change and the attributes around it atomic, among this server's callers.
 	changing [256]sync.Mutex
-	files    fileTable
+	// shrinking is read-held while a file's memory is lent, and held to truncate a file that is large enough for that.
+	shrinking [256]sync.RWMutex
+	files     fileTable
 }
 
 // Open opens the folder at path as the export name. Handles are valid for as long as all three stay the same.
@@ -51,7 +53,7 @@ func Open(path, name string, key []byte) (*Folder, error) {
 	if err != nil {
 		return nil, err
 	}
-	f := &Folder{root: root, user: uint32(os.Geteuid()), tag: TagOf(name)}
+	f := &Folder{root: root, user: uint32(os.Geteuid()), group: uint32(os.Getegid()), tag: TagOf(name)}
 	if err := f.examine(); err != nil {
 		return nil, errors.Join(err, unix.Close(root))
 	}

@@ -34,10 +34,10 @@ func (n *Node) victim(c *Caller, name string) (*Node, error) {
 }
 
 // unlinked makes a node's handle stale at once if that was its last name.
-func (n *Node) unlinked() {
+func (n *Node) unlinked(c *Caller) {
 	if is(n.refresh(), unix.ESTALE) {
 		n.folder.places.markMissing(n.id, forever)
-		n.folder.files.discard(n.id)
+		n.folder.files.discard(c, n.id)
 	}
 }
 
@@ -54,7 +54,7 @@ func (n *Node) Remove(c *Caller, name string, isFolder bool) (nfs.Change, error)
 			flags = unix.AT_REMOVEDIR
 		}
 		if err = unix.Unlinkat(n.fd, name, flags); err == nil {
-			child.unlinked()
+			child.unlinked(c)
 		}
 		return err
 	})
@@ -93,7 +93,7 @@ func (n *Node) Rename(c *Caller, name string, to *Node, newName string) (changes
 			return err
 		}
 		if to.note(moved, newName); replaced != nil {
-			replaced.unlinked()
+			replaced.unlinked(c)
 		}
 		return nil
 	})

@@ -134,6 +134,11 @@ func (n *Node) truncate(c *Caller, size int64) error {
 	if err := dropSetID(c, fd, n.Attributes.Mode); err != nil {
 		return err
 	}
+	if n.Attributes.Used > quickSize {
+		mu := n.folder.shrinkLockOf(n.id.inode)
+		mu.Lock()
+		defer mu.Unlock()
+	}
 	return unix.Ftruncate(fd, size)
 }
 

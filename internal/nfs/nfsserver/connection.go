@@ -21,6 +21,9 @@ type connection struct {
 	batches  []*batch // the writes that wait for a worker, or have one, by file
 	spare    []*batch
 	closed   atomic.Bool
+
+	views     [maxViews]folder.View
+	viewCount int
 }
 
 // session is a connection's use of one export.

@@ -152,7 +152,7 @@ func TestRacingRenamesNeitherLeadOutNorMakeStale(t *testing.T) {
 func TestAHandleAdmitsNobody(t *testing.T) {
 	s := newSite(t, "", millrace.Volume{})
 	root := s.connect().root
-	s.config.Volumes = []millrace.Volume{{Name: "old", Source: s.dir}, {Source: t.TempDir(), Name: "share"}}
+	s.config.Volumes = []millrace.Volume{{Name: "old", Source: t.TempDir()}, {Source: t.TempDir(), Name: "share"}}
 	s.restart()
 	s.connect().expect(nfs.Stale, nfs.GetAttr, root) // the name is now another folder's
 

@@ -287,3 +287,33 @@ func FuzzCall(f *testing.F) {
 		}
 	})
 }
+
+// Reads of a large file in memory are sent from its mapping, which a truncation takes away.
+func TestReadsRaceWithTruncation(t *testing.T) {
+	s := newSite(t, "/dev/shm", millrace.Volume{NoRootSquash: true})
+	const size, reads = 2 << 20, 16
+	data := testbed.Bytes(4, size)
+	for round := range 20 {
+		s.put("file", string(data), 0o644)
+		h, byHost := s.connect(), round%2 == 0
+		h.XID = uint32(round << 16)
+		file := h.lookup("file")
+		calls := bytes.Repeat(record(h.encode(nfs.Program, nfs.Read, file, uint64(4096), 512<<10)), reads)
+		if byHost {
+			calls = slices.Concat(record(h.encode(nfs.Program, nfs.SetAttr, file, nfs.Settings{SetSize: true}, 0)), calls)
+		}
+		_, err := h.Write(calls)
+		if must(t, err); !byHost {
+			must(t, os.Truncate(s.path("file"), 0))
+		}
+		for range reads {
+			r, err := h.receive()
+			if err != nil && !byHost {
+				break // the connection may end, but not the server
+			}
+			if must(t, err); len(r.Rest) > 1000 && !bytes.HasPrefix(data[4096:], r.Rest[104:]) {
+				t.Fatal("wrong data")
+			}
+		}
+	}
+}

@@ -50,12 +50,12 @@ type request struct {
 	born      time.Duration
 	err       error
 
-	offset   uint64
-	count    int // the most bytes of a READ or a listing
-	moved    int
-	write    folder.Write
-	mountAt  []string
-	snapshot nfs.Attributes
+	offset  uint64
+	count   int // the most bytes of a READ or a listing
+	moved   int
+	write   folder.Write
+	mountAt []string
+	ownView folder.View
 }
 
 // admit finds the export, and the terms on which the caller uses it.
@@ -92,6 +92,8 @@ func (r *request) serveNFS() {
 		r.reply()
 	case r.Number == nfs.Write:
 		r.startWrite()
+	case r.Number == nfs.Read && r.lend():
+		r.reply()
 	case r.Number != nfs.Read && r.Number != nfs.ReadLink && r.Number != nfs.ReadDir && r.Number != nfs.ReadDirPlus,
 		r.Reserve(r.count, (*reserved)(r)):
 		r.begin()
@@ -179,6 +181,18 @@ func (r *request) run() error {
 	}
 	defer node.Close()
 	return r.procedure.serve(r, node)
+}
+
+// open returns the call's file. On the loop it opens one only where that is in memory.
+func (r *request) open(write bool) (*folder.File, error) {
+	if r.caller.NoWait {
+		if file := r.session.Cached(&r.handle, write, r.conn.endpoint.Vector.Now()); file != nil {
+			return file, nil
+		} else if !r.session.InMemory {
+			return nil, folder.ErrWouldBlock
+		}
+	}
+	return r.session.OpenFile(&r.caller, &r.handle, write)
 }
 
 // conclude sets the status.

@@ -45,6 +45,7 @@ type Call struct {
 	output  engine.Buffer // headroom, then the payload
 	room    int           // the size of the headroom
 	payload int
+	lent    []byte // the payload, if it is not in output
 	direct  bool
 	chunks  oncrpc.RDMAHeader
 }
@@ -68,7 +69,7 @@ type connection struct {
 
 func (c *connection) newCall() *Call {
 	call := c.free.Get()
-	call.conn, call.payload, call.room, call.direct = c, 0, 0, false
+	call.conn, call.payload, call.room, call.direct, call.lent = c, 0, 0, false, nil
 	c.endpoint.Hold()
 	return call
 }
@@ -129,8 +130,19 @@ func (c *Call) SetPayload(n int, direct bool) {
 	clear(c.Buffer()[n : n+oncrpc.Padding(n)])
 }
 
+// CanLend reports whether Lend may stand in for Reserve and SetPayload, for a payload of that size.
+func (c *Call) CanLend(size int) bool {
+	return size > 0 && oncrpc.Padding(size) == 0 && c.conn.transport.headroom(c) == 0 && c.conn.endpoint.CanLend()
+}
+
+// Lend is a direct SetPayload of memory that stays until the loop's AfterFlush tasks run. Finish follows at once.
+func (c *Call) Lend(data []byte) { c.lent, c.payload, c.direct = data, len(data), true }
+
 // padded returns the payload with its padding.
 func (c *Call) padded() rdma.Local {
+	if c.lent != nil {
+		return rdma.Local{Bytes: c.lent, Lent: true}
+	}
 	return c.output.Slice(c.room, c.room+c.payload+oncrpc.Padding(c.payload))
 }
 

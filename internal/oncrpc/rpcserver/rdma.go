@@ -189,7 +189,7 @@ func (r *rdmaConnection) send(c *Call) {
 	h := &c.chunks
 	var placed, tail rdma.Local // the payload goes to a Write chunk, or ends the message
 	if c.payload > 0 && c.direct && len(h.FirstWrite()) > 0 {
-		placed = c.output.Slice(c.room, c.room+c.payload)
+		placed = c.padded().Slice(0, c.payload)
 	} else if c.payload > 0 {
 		tail = c.padded()
 	}

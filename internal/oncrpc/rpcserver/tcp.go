@@ -107,12 +107,14 @@ func (t *tcpConnection) send(c *Call) {
 	head := stream.Append(4 + len(c.Results))
 	binary.BigEndian.PutUint32(head, oncrpc.LastFragment|uint32(len(c.Results)+c.payload+oncrpc.Padding(c.payload)))
 	copy(head[4:], c.Results)
-	if c.payload == 0 {
-		c.release()
-		return
+	if c.payload > 0 {
+		t.conn.Queue(c.padded())
 	}
-	stream.Refer(c.padded().Bytes)
-	stream.Notify((*releaser)(c))
+	if c.payload == 0 || c.lent != nil {
+		c.release()
+	} else {
+		stream.Notify((*releaser)(c))
+	}
 }
 
 func (t *tcpConnection) Closed(error) {

@@ -11,37 +11,6 @@ import (
 	"github.com/millrace-storage/millrace/internal/oncrpc/rpcserver"
 )
 
-// open returns the call's file. On the loop it opens one only where that is in memory.
-func (r *request) open(write bool) (*folder.File, error) {
-	if r.caller.NoWait {
-		if file := r.session.Cached(&r.handle, write, r.conn.endpoint.Vector.Now()); file != nil {
-			return file, nil
-		} else if !r.session.InMemory {
-			return nil, folder.ErrWouldBlock
-		}
-	}
-	return r.session.OpenFile(&r.caller, &r.handle, write)
-}
-
-func (r *request) read() error {
-	file, err := r.open(false)
-	if err != nil {
-		return err
-	}
-	defer file.Release()
-	n, end, err := file.Read(&r.caller, r.Buffer()[:r.count], r.offset, &r.snapshot)
-	if err != nil {
-		return err
-	}
-	r.snapshot.EncodeOptional(&r.Results)
-	r.Results.Uint32(uint32(n))
-	r.Results.Bool(end)
-	r.Results.Uint32(uint32(n))
-	r.SetPayload(n, true)
-	r.moved = n
-	return nil
-}
-
 func (r *request) commit() error {
 	file, err := r.open(false)
 	if errors.Is(err, unix.EACCES) { // the caller may be allowed only to write
