@@ -58,6 +58,7 @@ const (
 	WriteProtected        = DataProtect | 0x2700
 	NoSpace               = DataProtect | 0x2707
 	CopyTargetUnreachable = CopyAborted | 0x0804
+	DataDamaged           = AbortedCommand | 0x4705
 	DataDiffers           = Miscompare | 0x1d00
 )
 

@@ -59,7 +59,7 @@ func (s *tcpSession) Destination(h *iscsi.Header) ([]byte, bool) {
 	case h.Opcode() != iscsi.OpDataOut || tag == iscsi.NoTag || s.login != nil:
 		s.violation("data that nobody asked for")
 	case t == nil: // its task was aborted
-	case h.Get(iscsi.TaskTag) != uint32(t.Tag) || h.Get(iscsi.DataSN) != t.Transfer.NextSN || int(h.Get(iscsi.Offset)) != t.Received:
+	case h.Get(iscsi.TaskTag) != uint32(t.Tag) || int(h.Get(iscsi.Offset)) != t.Received:
 		s.violation("a Data-Out is out of order")
 	case h.DataLength() > t.Transfer.BurstEnd-t.Received || h.Has(iscsi.FlagFinal) && h.DataLength() < t.Transfer.BurstEnd-t.Received:
 		s.violation("a burst has the wrong length")
@@ -71,11 +71,13 @@ func (s *tcpSession) Destination(h *iscsi.Header) ([]byte, bool) {
 
 func (s *tcpSession) Arrived(h *iscsi.Header) {
 	t := s.awaiting[h.Get(iscsi.TransferTag)]
+	// A sequence error fails the task once its burst is over (RFC 7143 section 7.9).
+	t.Transfer.Damaged = t.Transfer.Damaged || h.Get(iscsi.DataSN) != t.Transfer.NextSN
 	t.Transfer.NextSN++
 	if t.Received += h.DataLength(); t.Received < t.Transfer.BurstEnd {
 		return
 	}
-	if delete(s.awaiting, t.Transfer.Tag); t.Received < len(t.Data.Bytes) {
+	if delete(s.awaiting, t.Transfer.Tag); t.Received < len(t.Data.Bytes) && !t.Transfer.Damaged {
 		s.Fetch(t)
 	} else {
 		t.Fetched(nil)

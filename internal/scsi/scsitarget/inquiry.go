@@ -93,6 +93,7 @@ func vitalPage(d *target.Disk, code uint8) []byte {
 func blockLimits(d *target.Disk) []byte {
 	page := make([]byte, 64)
 	blocks := func(bytes int) uint32 { return uint32(bytes >> d.BlockShift) }
+	page[4] = 1 // WRITE SAME needs a length
 	page[5] = uint8(blocks(maxCompareAndWrite(d)))
 	be.PutUint16(page[6:], uint16(blocks(d.PhysicalBlockSize)))
 	be.PutUint32(page[8:], blocks(MaxTransfer))
@@ -102,7 +103,7 @@ func blockLimits(d *target.Disk) []byte {
 		be.PutUint32(page[24:], maxUnmapRanges)
 		be.PutUint32(page[28:], blocks(d.PhysicalBlockSize))
 	}
-	be.PutUint64(page[36:], uint64(blocks(maxWriteSame)))
+	be.PutUint64(page[36:], maxWriteSame)
 	return page
 }
 

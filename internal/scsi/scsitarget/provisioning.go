@@ -12,8 +12,8 @@ import (
 
 // Limits that keep one command short enough to finish within a host's timeout.
 const (
-	maxWriteSame   = 256 << 20
-	maxUnmap       = 1 << 30
+	maxWriteSame   = 1 << 15   // blocks
+	maxUnmap       = 512 << 20 // bytes
 	maxUnmapRanges = 256
 	maxLBAStatus   = 64
 )
@@ -21,10 +21,9 @@ const (
 func (t *Task) prepareWriteSame() scsi.Result {
 	const noData, unsupported = 0x01, 0x16 // NDOB; ANCHOR, PBDATA and LBDATA
 	first, count := t.CDB.Blocks()
-	if count == 0 {
-		count = t.disk.Blocks() - min(first, t.disk.Blocks())
-	}
-	switch result := t.locate(target.Zero, first, count, maxWriteSame); {
+	switch result := t.locate(target.Zero, first, count, maxWriteSame<<t.disk.BlockShift); {
+	case count == 0: // which elsewhere means "to the end"
+		return scsi.InvalidField
 	case result != scsi.Good:
 		return result
 	case t.CDB[1]&unsupported != 0 || t.CDB[1]&noData != 0 && t.CDB.Size() != 16:

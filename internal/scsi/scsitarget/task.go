@@ -69,6 +69,7 @@ type progress struct {
 // Transfer is what a transport keeps about a task.
 type Transfer struct {
 	Uncounted           bool // it took no place in the command window
+	Damaged             bool // its data must not be used
 	BurstEnd            int
 	Tag, Bursts, NextSN uint32
 }
@@ -160,9 +161,12 @@ func (a *admitted) Finished(err error) {
 
 // Fetched continues a task whose data has arrived, or will not.
 func (t *Task) Fetched(err error) {
-	if t.fetching = false; err != nil || t.aborted {
+	switch t.fetching = false; {
+	case err != nil || t.aborted:
 		t.finish(scsi.AbortedCommand)
-	} else {
+	case t.Transfer.Damaged:
+		t.finish(scsi.DataDamaged)
+	default:
 		t.command.execute(t)
 	}
 }
