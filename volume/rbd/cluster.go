@@ -5,13 +5,17 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"runtime"
 	"sync"
 
 	"golang.org/x/sys/unix"
 )
 
-// userVariable names the Ceph user where Options does not.
-const userVariable = "MILLRACE_CEPH_USER"
+const (
+	// userVariable names the Ceph user where Options does not.
+	userVariable  = "MILLRACE_CEPH_USER"
+	threadsOption = "librados_thread_count"
+)
 
 // cacheOptions are the settings, and their only safe values, that would let librbd answer from this
 // machine's memory or disk. Another gateway would not see such a write, and a crash would lose it.
@@ -51,7 +55,23 @@ func acquireCluster(options Options) (*cluster, error) {
 	return c, nil
 }
 
+// inBatchMode makes the threads that this goroutine starts, until restore, wait for their turn when they
+// are woken. Otherwise, on a busy machine, each request to librbd preempts the loop that has more to submit.
+func inBatchMode() (restore func()) {
+	runtime.LockOSThread()
+	before, err := unix.SchedGetAttr(0, 0)
+	if err != nil || before.Policy != unix.SCHED_NORMAL ||
+		unix.SchedSetAttr(0, &unix.SchedAttr{Policy: unix.SCHED_BATCH, Nice: before.Nice}, 0) != nil {
+		return runtime.UnlockOSThread
+	}
+	return func() {
+		_ = unix.SchedSetAttr(0, &unix.SchedAttr{Nice: before.Nice}, 0) // it was allowed a moment ago
+		runtime.UnlockOSThread()
+	}
+}
+
 func (c *cluster) dial() error {
+	defer inBatchMode()()
 	if err := check(lib.create(&c.handle, c.user)); err != nil {
 		return err
 	}
@@ -71,6 +91,10 @@ func (c *cluster) dial() error {
 		if err := check(lib.setOption(c.handle, option, value)); err != nil {
 			return fmt.Errorf("cannot set %s: %w", option, err)
 		}
+	}
+	// Ceph's default of two threads spends a quarter of their time handing requests to each other.
+	if threads, _ := readText(func(p []byte) int32 { return lib.getOption(c.handle, threadsOption, p, len(p)) }); threads == "2" {
+		lib.setOption(c.handle, threadsOption, "1")
 	}
 	if err := check(lib.connect(c.handle)); err != nil {
 		return fmt.Errorf("cannot join the cluster as client.%s (%w): check the monitors' addresses and that user's keyring, or name another user in %s",

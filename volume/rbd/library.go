@@ -20,6 +20,7 @@ var lib struct {
 	create        func(cluster *handle, user string) int32
 	readConfig    func(cluster handle, path *byte) int32
 	readArguments func(cluster handle, variable *byte) int32
+	getOption     func(cluster handle, option string, value []byte, size int) int32
 	setOption     func(cluster handle, option, value string) int32
 	connect       func(cluster handle) int32
 	shutDown      func(cluster handle)
@@ -54,7 +55,8 @@ var load = sync.OnceValue(func() error {
 	}
 	for name, function := range map[string]any{
 		"rados_create": &lib.create, "rados_conf_read_file": &lib.readConfig, "rados_conf_parse_env": &lib.readArguments,
-		"rados_conf_set": &lib.setOption, "rados_connect": &lib.connect, "rados_shutdown": &lib.shutDown,
+		"rados_conf_get": &lib.getOption, "rados_conf_set": &lib.setOption,
+		"rados_connect": &lib.connect, "rados_shutdown": &lib.shutDown,
 		"rados_cluster_fsid": &lib.clusterID, "rados_ioctx_create": &lib.openPool, "rados_ioctx_destroy": &lib.closePool,
 		"rados_ioctx_get_id": &lib.poolID, "rados_ioctx_set_namespace": &lib.setNamespace,
 		"rados_lock_exclusive": &lib.lock, "rados_unlock": &lib.unlock,
