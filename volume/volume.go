@@ -84,14 +84,19 @@ type Descriptor interface {
 }
 
 // Starter reads and writes without a goroutine for each transfer, and so without a bound on their number.
-// Its methods must not block. Each tells done exactly once, on any goroutine, and uses p until then. A
-// transfer that is not whole has failed.
+// The server's event loops call its methods, several at once, and none of them may block.
 type Starter interface {
+	// StartRead and StartWrite tell done exactly once, at once or during a Reap, and use p until then. A
+	// transfer that is not whole has failed.
 	StartRead(p []byte, offset int64, done Completer)
 	StartWrite(p []byte, offset int64, done Completer)
+	// Signal returns a descriptor, such as an eventfd, that is readable while Reap has something to do.
+	Signal() (fd int)
+	// Reap reports all transfers that have ended, if there are any.
+	Reap()
 }
 
-// Completer is told the end of a transfer. It does not block.
+// Completer is told the end of a transfer. It does not block, or call the volume.
 type Completer interface {
 	Finished(err error)
 }

@@ -47,7 +47,8 @@ type Disk struct {
 	volume     volume.Volume
 	mapper     volume.Mapper
 	starter    volume.Starter
-	fd         int // for io_uring, or -1
+	reapers    sync.Map // of a starter: a *reaper for each *engine.Vector
+	fd         int      // for io_uring, or -1
 	alignment  int64
 	size       atomic.Int64
 	closed     atomic.Bool

@@ -179,26 +179,6 @@ func (r *ringCompleter) Completed(result int32) {
 	}
 }
 
-func (op *Op) runOnStarter() bool {
-	starter := op.disk.starter
-	if starter == nil || op.Kind == Write && op.FUA {
-		return false
-	}
-	if op.outliveSubmit(); op.Kind == Write {
-		starter.StartWrite(op.Data.Bytes, op.Offset, (*starterCompleter)(op))
-	} else {
-		starter.StartRead(op.Data.Bytes, op.Offset, (*starterCompleter)(op))
-	}
-	return true
-}
-
-type starterCompleter Op
-
-func (s *starterCompleter) Finished(err error) {
-	s.err = err
-	s.lane.endpoint.Vector.Post((*workerResult)(s))
-}
-
 func (op *Op) transferred(err error) {
 	if err != nil || !op.FUA || op.Kind != Write {
 		op.finish(err)

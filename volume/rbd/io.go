@@ -46,23 +46,27 @@ func (m *Image) startTransfer(function native.Func, p []byte, offset int64, done
 	}
 }
 
-type waiter chan error
+// Signal implements volume.Starter.
+func (m *Image) Signal() int { return m.transfers.signal }
 
-func (w waiter) Finished(err error) { w <- err }
+// Reap implements volume.Starter.
+func (m *Image) Reap() { m.transfers.reap() }
 
-func (m *Image) await(function native.Func, p []byte, offset int64) (int, error) {
-	done := make(waiter, 1)
-	m.startTransfer(function, p, offset, done)
-	if err := <-done; err != nil {
+func (m *Image) await(transfer func(handle, int64, int, []byte) int64, p []byte, offset int64) (int, error) {
+	if err := m.admit(offset, int64(len(p))); err != nil || len(p) == 0 {
 		return 0, err
 	}
-	return len(p), nil
+	result := transfer(m.image, offset, len(p), p)
+	if err := check(result); err != nil || result == int64(len(p)) {
+		return int(max(result, 0)), err
+	}
+	return int(result), errShrunk
 }
 
 // ReadAt implements io.ReaderAt.
 func (m *Image) ReadAt(p []byte, offset int64) (int, error) {
 	size := m.Size()
-	n, err := m.await(lib.startRead, p[:min(int64(len(p)), max(size-offset, 0))], min(offset, size))
+	n, err := m.await(lib.read, p[:min(int64(len(p)), max(size-offset, 0))], min(offset, size))
 	if err == nil && n < len(p) {
 		err = io.EOF
 	}
@@ -70,9 +74,7 @@ func (m *Image) ReadAt(p []byte, offset int64) (int, error) {
 }
 
 // WriteAt implements io.WriterAt.
-func (m *Image) WriteAt(p []byte, offset int64) (int, error) {
-	return m.await(lib.startWrite, p, offset)
-}
+func (m *Image) WriteAt(p []byte, offset int64) (int, error) { return m.await(lib.write, p, offset) }
 
 // WriteDurablyAt implements volume.DurableWriter.
 func (m *Image) WriteDurablyAt(p []byte, offset int64) (int, error) { return m.WriteAt(p, offset) }

@@ -39,6 +39,7 @@ var lib struct {
 	size, stripeUnit            func(image handle, size *int64) int32
 	resize                      func(image handle, size int64, allowShrink bool, progress, argument uintptr) int32
 	notifyOn                    func(image handle, fd, kind int32) int32
+	read, write                 func(image handle, offset int64, length int, data []byte) int64
 	zero                        func(image handle, offset, length int64, zeroFlags, flags int32) int64
 	compareAndWrite             func(image handle, offset int64, length int, expected, data []byte, mismatch *uint64, flags int32) int64
 
@@ -66,7 +67,7 @@ var load = sync.OnceValue(func() error {
 		"rbd_set_image_notification": &lib.notifyOn, "rbd_write_zeroes": &lib.zero, "rbd_compare_and_write": &lib.compareAndWrite,
 		"rbd_aio_create_completion": &lib.newCompletion, "rbd_aio_read": &lib.startRead, "rbd_aio_write": &lib.startWrite,
 		"rbd_poll_io_events": &lib.poll, "rbd_aio_get_return_value": &lib.result, "rbd_aio_get_arg": &lib.argument,
-		"rbd_aio_release": &lib.release,
+		"rbd_aio_release": &lib.release, "rbd_read": &lib.read, "rbd_write": &lib.write,
 	} {
 		address, err := purego.Dlsym(library, name)
 		if err != nil {

@@ -26,8 +26,9 @@ func init() {
 }
 
 const (
-	// openTimeout bounds what librbd itself would wait for without end.
-	openTimeout = 30 * time.Second
+	// These bound what librbd itself would wait for without end.
+	openTimeout  = 30 * time.Second
+	closeTimeout = 10 * time.Second
 	// sizeInterval is how soon an image's new size is noticed.
 	sizeInterval = 250 * time.Millisecond
 )
@@ -174,12 +175,22 @@ func (m *Image) repeat(interval time.Duration, f func()) {
 	})
 }
 
-// Close closes an image that has no I/O under way.
-func (m *Image) Close() (err error) {
+// Close closes an image that has no I/O under way. If the cluster does not answer, that goes on after the call.
+func (m *Image) Close() error {
+	closed := make(chan error, 1)
+	go func() { closed <- m.close() }()
+	select {
+	case err := <-closed:
+		return err
+	case <-time.After(closeTimeout):
+		return errors.New("the Ceph cluster does not answer, but has every write that was acknowledged")
+	}
+}
+
+func (m *Image) close() (err error) {
 	close(m.closing)
 	m.upkeep.Wait()
 	if m.image != 0 {
-		m.transfers.stop()
 		m.seat.leave()
 		err = check(lib.close(m.image))
 		m.transfers.close()

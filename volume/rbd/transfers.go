@@ -1,10 +1,7 @@
 package rbd
 
 import (
-	"io"
-	"os"
 	"sync"
-	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -29,96 +26,79 @@ type transfer struct {
 	arguments  [5]uintptr
 }
 
-// transfers is an image's asynchronous I/O. librbd queues what has finished and signals a descriptor, and one
-// goroutine reaps it in batches, so that no thread of librbd's ever calls into Go.
+// transfers is an image's asynchronous I/O. librbd queues what has finished and signals an eventfd, so that
+// none of its threads ever calls into Go.
 type transfers struct {
-	image  handle
-	signal *os.File
-	reaper sync.WaitGroup
+	image  handle // zero until there is a signal
+	signal int
 
-	mu        sync.Mutex
+	mu        sync.Mutex // never held while librbd could wait
 	all, free []*transfer
-
-	finished  [reapBatch]handle // the reaper's
+	finished  [reapBatch]handle
 	arguments [3]uintptr
 }
 
-func (t *transfers) start(image handle) error {
-	fd, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
-	if err != nil {
+func (t *transfers) start(image handle) (err error) {
+	if t.signal, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK); err != nil {
 		return err
 	}
-	t.image, t.signal = image, os.NewFile(uintptr(fd), "librbd completions")
-	t.reaper.Go(t.reap)
-	return check(lib.notifyOn(image, int32(fd), notifyByEventFD))
-}
-
-// stop ends the reaper, before the image is closed.
-func (t *transfers) stop() {
-	if t.signal != nil {
-		_ = t.signal.SetReadDeadline(time.Unix(1, 0)) // an eventfd has deadlines
-		t.reaper.Wait()
-	}
+	t.image = image
+	return check(lib.notifyOn(image, int32(t.signal), notifyByEventFD))
 }
 
 // close frees the descriptor, once librbd can no longer write to it.
 func (t *transfers) close() {
-	if t.signal != nil {
-		_ = t.signal.Close()
+	if t.image != 0 {
+		_ = unix.Close(t.signal)
 	}
 }
 
-func (t *transfers) get() *transfer {
+// add records a transfer.
+func (t *transfers) add(p []byte, reads bool, done volume.Completer) (x *transfer) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if last := len(t.free) - 1; last >= 0 {
-		x := t.free[last]
-		t.free = t.free[:last]
-		return x
+		x, t.free = t.free[last], t.free[:last]
+	} else {
+		x = &transfer{index: uintptr(len(t.all))}
+		t.all = append(t.all, x)
 	}
-	t.all = append(t.all, &transfer{index: uintptr(len(t.all))})
-	return t.all[len(t.all)-1]
+	x.data, x.reads, x.done = p, reads, done
+	return x
 }
 
 func (t *transfers) submit(function native.Func, p []byte, offset int64, done volume.Completer) {
-	x := t.get()
+	x := t.add(p, function == lib.startRead, done)
 	x.arguments = [5]uintptr{x.index, 0, uintptr(unsafe.Pointer(&x.completion))}
 	lib.newCompletion.Call(x.arguments[:3]...) // it cannot fail
 	x.arguments = [5]uintptr{t.image, uintptr(offset), uintptr(len(p)), uintptr(unsafe.Pointer(&p[0])), x.completion}
-	t.mu.Lock() // for the reaper, since Go knows nothing of the order that librbd gives
-	x.data, x.reads, x.done = p, function == lib.startRead, done
-	t.mu.Unlock()
 	function.Call(x.arguments[:]...) // failures come as completions
 }
 
 func (t *transfers) reap() {
 	var count [8]byte
-	for {
-		if _, err := t.signal.Read(count[:]); err != nil {
-			return
-		}
-		for n := reapBatch; n == reapBatch; {
-			t.arguments = [3]uintptr{t.image, uintptr(unsafe.Pointer(&t.finished)), reapBatch}
-			n = int(int32(lib.poll.Call(t.arguments[:]...)))
-			for _, completion := range t.finished[:n] {
-				t.finish(completion)
-			}
+	if _, err := unix.Read(t.signal, count[:]); err != nil {
+		return // another loop was first
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for n := reapBatch; n == reapBatch; {
+		t.arguments = [3]uintptr{t.image, uintptr(unsafe.Pointer(&t.finished)), reapBatch}
+		n = int(int32(lib.poll.Call(t.arguments[:]...)))
+		for _, completion := range t.finished[:n] {
+			t.finish(completion)
 		}
 	}
 }
 
 func (t *transfers) finish(completion handle) {
 	t.arguments[0] = completion
-	index, result := lib.argument.Call(t.arguments[:1]...), int64(lib.result.Call(t.arguments[:1]...))
+	x, result := t.all[lib.argument.Call(t.arguments[:1]...)], int64(lib.result.Call(t.arguments[:1]...))
 	lib.release.Call(t.arguments[:1]...)
-
-	t.mu.Lock()
-	x := t.all[index]
-	done, err := x.done, check(result)
+	err := check(result)
 	if err == nil && x.reads && result != int64(len(x.data)) {
-		err = io.ErrUnexpectedEOF
+		err = errShrunk
 	}
+	x.done.Finished(err)
 	x.data, x.done, t.free = nil, nil, append(t.free, x)
-	t.mu.Unlock()
-	done.Finished(err)
 }

@@ -88,8 +88,10 @@ func (c *controller) authenticate(ctx context.Context, q *queue, result uint64) 
 	})
 	if failure := dhchap.Failure(0); errors.As(err, &failure) {
 		return fmt.Errorf("%w: %w", initiator.ErrDenied, err)
+	} else if err != nil { // Linux's target may hang up before it has said why
+		return fmt.Errorf("authentication broke off, as it may after a wrong key: %w", err)
 	}
-	return err
+	return nil
 }
 
 type authChannel struct {
