@@ -1,12 +1,10 @@
 package millrace_test
 
 import (
-	"bytes"
 	"context"
 	"encoding/base64"
 	"encoding/binary"
 	"errors"
-	"fmt"
 	"hash/crc32"
 	"io"
 	"net"
@@ -54,12 +52,9 @@ func keyFiles(t *testing.T, host, controller string) string {
 
 func mustWriteAndRead(t *testing.T, device *millrace.Device) {
 	t.Helper()
-	data, read := testbed.Bytes(3, 64<<10), make([]byte, 64<<10)
-	_, err := device.WriteAt(data, 0)
-	testbed.Must(t, err)
-	if _, err := device.ReadAt(read, 0); err != nil || !bytes.Equal(read, data) {
-		t.Fatalf("other bytes came back (%v)", err)
-	}
+	data := testbed.Bytes(3, 64<<10)
+	mustWrite(t, device, data, 0)
+	mustHold(t, device, data, 0)
 }
 
 func TestNVMeKeysDecideWhoGetsIn(t *testing.T) {
@@ -83,8 +78,14 @@ func TestNVMeKeysDecideWhoGetsIn(t *testing.T) {
 		}
 	}
 	for _, endpoint := range mutual.Endpoints() {
-		if text := fmt.Sprintf("%+v", endpoint); !strings.Contains(text, "nvme+") || strings.Contains(text, "DHHC") {
-			t.Errorf("the server offers %s", text)
+		if strings.Contains(endpoint.Connect, "DHHC") {
+			t.Errorf("the server prints %s", endpoint.Connect)
+		}
+		if strings.HasPrefix(endpoint.Scheme, "nvme") {
+			continue
+		}
+		if _, err := millrace.Open(t.Context(), endpoint.URL); err == nil {
+			t.Errorf("%s got in without a key", endpoint.Scheme)
 		}
 	}
 }
@@ -99,10 +100,16 @@ func TestNVMeKeyFromTheEnvironmentSurvivesAReconnect(t *testing.T) {
 }
 
 func TestANewNVMeKeyDisconnectsNobody(t *testing.T) {
-	server := serveKeyed(t, nvmeSecrets)
+	config := millrace.Config{
+		Volumes: []millrace.Volume{keyedVolume(nvmeSecrets)},
+		Name:    "test", StateDir: t.TempDir(), Ports: testbed.FreePorts(), Engine: millrace.Engine{Vectors: 2},
+	}
+	server := testbed.Serve(t, config)
 	address := server.URL("nvme+tcp", "disk")
 	device := testbed.Open(t, address+keyFiles(t, nvmeKey(1), ""))
-	testbed.Must(t, server.Add(t.Context(), keyedVolume(millrace.Secrets{NVMeHostKey: nvmeKey(4)})))
+	config.Volumes = []millrace.Volume{keyedVolume(millrace.Secrets{NVMeHostKey: nvmeKey(4)})}
+	_, err := server.Reload(t.Context(), config)
+	testbed.Must(t, err)
 	mustWriteAndRead(t, device)
 	mustWriteAndRead(t, testbed.Open(t, address+keyFiles(t, nvmeKey(4), "")))
 	if _, err := millrace.Open(t.Context(), address+keyFiles(t, nvmeKey(1), "")); !errors.Is(err, millrace.ErrDenied) {
@@ -119,7 +126,7 @@ func TestBadNVMeKeysAreNamedButNotShown(t *testing.T) {
 		}
 	}
 	server := serveKeyed(t, nvmeSecrets)
-	check(server.Add(t.Context(), keyedVolume(millrace.Secrets{NVMeHostKey: damaged})), "nvme_host_key is not a key")
+	check(server.Add(t.Context(), keyedVolume(millrace.Secrets{NVMeHostKey: damaged})), "cannot use nvme_host_key")
 	check(server.Add(t.Context(), keyedVolume(millrace.Secrets{NVMeControllerKey: nvmeKey(1)})), "needs nvme_host_key")
 	for options, cause := range map[string]string{
 		keyFiles(t, damaged, ""): "host_key_file", keyFiles(t, " ", ""): "empty", keyFiles(t, "", nvmeKey(1)): "needs a host key",

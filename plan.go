@@ -107,9 +107,6 @@ func planVolume(v Volume, index int, allow []string) (p *plan, err error) {
 	if err := v.Secrets.check(); err != nil {
 		return nil, blame(err, "secrets")
 	}
-	if err := checkNVMeKeys(v.Secrets); err != nil {
-		return nil, err
-	}
 	first.Name = p.name
 	p.parts = map[int]part{0: first}
 	for i, d := range v.Disks {

@@ -4,7 +4,8 @@ source /lab/lib/nvme.sh
 soft_rdma siw
 modprobe -a sha256_generic sha512_generic
 HOST_NQN=nqn.2027-01.example:host
-export NVME_HOST_KEY=$(nvme gen-dhchap-key --nqn $HOST_NQN --hmac 2) NVME_CONTROLLER_KEY=$(nvme gen-dhchap-key) wrong=$(nvme gen-dhchap-key)
+host_key=$(nvme gen-dhchap-key --nqn $HOST_NQN --hmac 2) controller_key=$(nvme gen-dhchap-key) wrong=$(nvme gen-dhchap-key)
+MILLRACE_NVME_HOST_KEY=$host_key MILLRACE_NVME_CONTROLLER_KEY=$controller_key # for the printed line
 expect_warning 'qid 0: (authentication|authenticated|controller authentication|no key)|failed to connect queue: 0'
 expect_warning 'qid 0 (auth_send|authentication) failed|authentication failure|fatal error occurred|nvmet: ctrl [0-9]+ qid 0.*fail|QP fatal error'
 
@@ -14,8 +15,8 @@ protocols = ["nvme"]
 name = "disk"
 source = "mem:64M"
 [volume.secrets]
-nvme_host_key = "$NVME_HOST_KEY"
-nvme_controller_key = "$NVME_CONTROLLER_KEY"
+nvme_host_key = "$host_key"
+nvme_controller_key = "$controller_key"
 END
 proved() { (($(dmesg | grep -c 'qid 0: controller authenticated') == $1)); }
 start_server host --config auth.toml
@@ -25,12 +26,12 @@ for transport in rdma tcp; do
   proved 1
   controller=$(echo /sys/class/nvme/nvme*)
   # Writing the key makes Linux authenticate every queue again.
-  put "$controller/dhchap_secret" "$NVME_HOST_KEY"
+  put "$controller/dhchap_secret" "$host_key"
   fio_verify "$disk" --size=4M
   eventually proved 2
   [[ $(<"$controller/state") == live ]]
   disconnect_nvme
-  disk=$(new_disk $bare --dhchap-secret "$NVME_HOST_KEY")
+  disk=$(new_disk $bare --dhchap-secret "$host_key")
   dd if="$disk" of=/dev/null count=1 iflag=direct status=none
   disconnect_nvme
   check_kernel_log && dmesg --clear
@@ -38,7 +39,7 @@ for transport in rdma tcp; do
 
   fails $bare 2>/dev/null
   fails $bare --dhchap-secret "$wrong" 2>/dev/null
-  fails $bare --dhchap-secret "$NVME_HOST_KEY" --dhchap-ctrl-secret "$wrong" 2>/dev/null
+  fails $bare --dhchap-secret "$host_key" --dhchap-ctrl-secret "$wrong" 2>/dev/null
   fails compgen -G '/sys/block/nvme*'
   check_kernel_log && dmesg --clear
   passed "no key and wrong keys from Linux's host over $transport"
@@ -46,10 +47,10 @@ done
 stop_server
 fails grep -q DHHC /lab/serve.log /lab/serve.out
 
-echo "$NVME_HOST_KEY" >/lab/host.key && echo "$NVME_CONTROLLER_KEY" >/lab/controller.key && echo "$wrong" >/lab/wrong.key
+echo "$host_key" >/lab/host.key && echo "$controller_key" >/lab/controller.key && echo "$wrong" >/lab/wrong.key
 truncate -s 64M /dev/shm/nvmet.img
 allowed=/sys/kernel/config/nvmet/hosts/$HOST_NQN subsystem=/sys/kernel/config/nvmet/subsystems/$LAB_NQN
-mkdir "$allowed" && put "$allowed/dhchap_key" "$NVME_HOST_KEY" && put "$allowed/dhchap_ctrl_key" "$NVME_CONTROLLER_KEY"
+mkdir "$allowed" && put "$allowed/dhchap_key" "$host_key" && put "$allowed/dhchap_ctrl_key" "$controller_key"
 denied() { fails on_host "millrace info '$1'" >/lab/refusal && grep -qE "$2" /lab/refusal; }
 for transport in rdma tcp; do
   serve_nvmet /dev/shm/nvmet.img $transport

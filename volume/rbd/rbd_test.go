@@ -16,6 +16,7 @@ import (
 	"github.com/millrace-storage/millrace/internal/testbed"
 	"github.com/millrace-storage/millrace/volume"
 	"github.com/millrace-storage/millrace/volume/rbd"
+	"github.com/millrace-storage/millrace/volume/volumetest"
 )
 
 var haveCluster = flag.Bool("cluster", false, "CEPH_CONF names a throw-away cluster from lab/lib/ceph-cluster")
@@ -38,7 +39,7 @@ func create(t *testing.T) string {
 	if !*haveCluster {
 		t.Skip("needs a cluster: run lab/interop ceph")
 	}
-	name := "rbd/" + t.Name()
+	name := "rbd/" + strings.ReplaceAll(t.Name(), "/", "-")
 	run(t, "rbd create --size 64M --image-feature layering "+name)
 	t.Cleanup(func() { run(t, "rbd rm "+name) })
 	return name
@@ -52,15 +53,28 @@ func open(t *testing.T, name string, options rbd.Options) *rbd.Image {
 	return image
 }
 
-func gateway(t *testing.T, name string) (*millrace.Server, *millrace.Device) {
-	server := testbed.Serve(t, millrace.Config{Protocols: []string{"nvme"}, Volumes: []millrace.Volume{{Name: "disk", Source: "rbd:" + name}}})
-	return server, testbed.Open(t, server.URL("nvme+tcp", "disk"))
+func gateway(t *testing.T, scheme, name string) (*millrace.Server, *millrace.Device) {
+	server := testbed.Serve(t, millrace.Config{Volumes: []millrace.Volume{{Name: "disk", Source: "rbd:" + name}}})
+	return server, testbed.Open(t, server.URL(scheme, "disk"))
 }
 
 func refused(t *testing.T, name string, options rbd.Options, cause string) {
 	t.Helper()
 	if _, err := rbd.Open(name, options); err == nil || !strings.Contains(err.Error(), cause) {
 		t.Errorf("%s: got %v, want %q", name, err, cause)
+	}
+}
+
+func TestConformance(t *testing.T) {
+	volumetest.Run(t, func(t *testing.T) volume.Volume { return open(t, create(t), rbd.Options{}) }, volumetest.Options{})
+}
+
+func TestANamespace(t *testing.T) {
+	create(t)
+	run(t, "rbd namespace create rbd/tenant")
+	run(t, "rbd create --size 1M rbd/tenant/image")
+	if size := open(t, "rbd/tenant/image", rbd.Options{}).Size(); size != 1<<20 {
+		t.Fatal(size)
 	}
 }
 
@@ -88,7 +102,7 @@ func TestRefusalsNameTheirCause(t *testing.T) {
 
 func TestCephHoldsWhatWasWritten(t *testing.T) {
 	name := create(t)
-	_, device := gateway(t, name)
+	_, device := gateway(t, "nvme+rdma", name)
 	model, ctx := make([]byte, imageSize), context.Background()
 	copy(model[3<<20:], testbed.Bytes(1, 10<<20))
 	_, err := device.WriteAt(model[3<<20:13<<20], 3<<20)
@@ -115,8 +129,8 @@ func TestCompareAndWriteIsAtomicAcrossGateways(t *testing.T) {
 	name := create(t)
 	var hosts sync.WaitGroup
 	var device *millrace.Device
-	for range 3 {
-		_, own := gateway(t, name)
+	for _, scheme := range []string{"nvme+tcp", "iscsi", "srp"} {
+		_, own := gateway(t, scheme, name)
 		device = own
 		hosts.Go(func() {
 			seen, next := make([]byte, 512), make([]byte, 512)
@@ -144,8 +158,8 @@ func TestCompareAndWriteIsAtomicAcrossGateways(t *testing.T) {
 
 func TestGatewaysAgreeOnIdentityAndSize(t *testing.T) {
 	name := create(t)
-	first, one := gateway(t, name)
-	_, other := gateway(t, name)
+	first, one := gateway(t, "nvme+rdma", name)
+	_, other := gateway(t, "nvme+rdma", name)
 	if a, b := one.Info(), other.Info(); a.ID != b.ID || a.Serial != b.Serial || a.Name != b.Name {
 		t.Errorf("%+v and %+v", a, b)
 	}
@@ -156,7 +170,7 @@ func TestGatewaysAgreeOnIdentityAndSize(t *testing.T) {
 
 	run(t, "rbd create --size 64M "+name+"2")
 	t.Cleanup(func() { run(t, "rbd rm "+name+"2") })
-	if _, stranger := gateway(t, name+"2"); stranger.Info().ID == one.Info().ID {
+	if _, stranger := gateway(t, "nvme+rdma", name+"2"); stranger.Info().ID == one.Info().ID {
 		t.Error("another image has the same identity")
 	}
 }

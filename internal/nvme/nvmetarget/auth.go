@@ -41,10 +41,10 @@ func (c *controller) secrets() target.Secrets {
 // keyOptions completes nvme connect's line. It names variables, since the line is printed.
 func keyOptions(s target.Secrets) (options string) {
 	if s.NVMeHostKey != "" {
-		options = ` --dhchap-secret "$NVME_HOST_KEY"`
+		options = ` --dhchap-secret "$MILLRACE_NVME_HOST_KEY"`
 	}
 	if s.NVMeControllerKey != "" {
-		options += ` --dhchap-ctrl-secret "$NVME_CONTROLLER_KEY"`
+		options += ` --dhchap-ctrl-secret "$MILLRACE_NVME_CONTROLLER_KEY"`
 	}
 	return options
 }
