@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"io"
 	"net/url"
+	"slices"
 	"strings"
 	"text/tabwriter"
 
@@ -77,6 +78,11 @@ func printInfo(out io.Writer, info millrace.Info, paths []millrace.Path, asJSON 
 		{"read-only", info.ReadOnly}, {"transfers", limit(int64(info.MaxTransfer))}, {"discard", limit(info.MaxDiscard)},
 		{"write zeroes", limit(info.MaxWriteZeroes)}, {"compare and write", limit(int64(info.MaxCompareAndWrite))},
 		{"fabric", info.Fabric}, {"nr_io_queues", info.Queues}, {"nr_poll_queues", info.PollQueues},
+	}
+	if info.Extensible { // a file or folder has none of these
+		rows = slices.DeleteFunc(rows, func(row [2]any) bool {
+			return slices.Contains([]any{"block size", "discard", "write zeroes", "compare and write"}, row[0])
+		})
 	}
 	for _, path := range paths {
 		rows = append(rows, [2]any{"path", path.Address + map[bool]string{false: " (down)"}[path.Connected]})

@@ -30,8 +30,9 @@ type Folder struct {
 	root        int
 	rootID      identity
 	device      uint64
-	local       bool // fstat of an open file never waits
-	numbered    bool // the file system tells the lives of an inode apart
+	local       bool    // fstat of an open file never waits
+	handleFlags uintptr // of name_to_handle_at
+	numbered    bool    // the file system tells the lives of an inode apart
 	user, group uint32
 	tag         Tag
 	signer      cipher.Block
@@ -74,8 +75,10 @@ func (f *Folder) examine() error {
 		f.InMemory, f.local = true, true
 	case unix.EXT4_SUPER_MAGIC, unix.XFS_SUPER_MAGIC, unix.BTRFS_SUPER_MAGIC, unix.F2FS_SUPER_MAGIC:
 		f.local = true
+	case unix.OVERLAYFS_SUPER_MAGIC: // where a file is born anew when it is first written
+		f.handleFlags = atHandleFID
 	}
-	_, err := kernelGeneration(f.root, "")
+	_, err := f.kernelGeneration(f.root, "")
 	f.numbered, f.device, f.rootID.inode = err == nil, st.Dev, st.Ino
 	if f.rootID.generation, err = f.generation(f.root, ""); err != nil {
 		return err

@@ -113,3 +113,27 @@ func TestPlacesAreBounded(t *testing.T) {
 		t.Errorf("the first is known: %v, the last: %v as %q", first, last, names)
 	}
 }
+
+func TestOneSearchServesManyHandles(t *testing.T) {
+	dir := t.TempDir()
+	must(t, os.Mkdir(dir+"/elsewhere", 0o700))
+	f, err := Open(dir, "share", nil)
+	must(t, err)
+	defer f.Close()
+	root, err := f.revisit(f.rootID)
+	must(t, err)
+	var handles []Handle
+	for _, name := range []string{"deleted", "also deleted", "moved"} {
+		n, _, err := root.Make(new(Caller), name, &Blueprint{Type: nfs.Regular})
+		must(t, err)
+		handles = append(handles, n.Handle())
+		n.Close()
+	}
+	must(t, errors.Join(os.Remove(dir+"/deleted"), os.Remove(dir+"/also deleted"), os.Rename(dir+"/moved", dir+"/elsewhere/moved")))
+	for i, want := range []error{nfs.Stale, nfs.Stale, nil} {
+		n, err := f.Find(&Caller{NoWait: i > 0}, &handles[i]) // only the first may search
+		if n.Close(); !errors.Is(err, want) {
+			t.Errorf("handle %d: got %v, want %v", i, err, want)
+		}
+	}
+}

@@ -80,7 +80,7 @@ func (f *Folder) verify(h *Handle) (identity, error) {
 // An empty name means dir itself.
 func (f *Folder) generation(dir int, name string) (uint64, error) {
 	if f.numbered {
-		return kernelGeneration(dir, name)
+		return f.kernelGeneration(dir, name)
 	}
 	var st unix.Statx_t
 	if err := unix.Statx(dir, name, unix.AT_EMPTY_PATH|unix.AT_SYMLINK_NOFOLLOW, unix.STATX_BTIME, &st); err != nil || st.Mask&unix.STATX_BTIME == 0 {
@@ -89,8 +89,11 @@ func (f *Folder) generation(dir int, name string) (uint64, error) {
 	return uint64(st.Btime.Sec)*1e9 + uint64(st.Btime.Nsec), nil
 }
 
+// atHandleFID is AT_HANDLE_FID, which asks for a handle that only identifies.
+const atHandleFID = 0x200
+
 // kernelGeneration is the FNV-1a hash of what name_to_handle_at returns.
-func kernelGeneration(dir int, name string) (uint64, error) {
+func (f *Folder) kernelGeneration(dir int, name string) (uint64, error) {
 	var path [nfs.MaxName + 1]byte
 	copy(path[:nfs.MaxName], name)
 	var mount int32
@@ -99,7 +102,7 @@ func kernelGeneration(dir int, name string) (uint64, error) {
 		bytes        [128]byte
 	}{length: 128}
 	if _, _, errno := unix.Syscall6(unix.SYS_NAME_TO_HANDLE_AT, uintptr(dir), uintptr(unsafe.Pointer(&path)),
-		uintptr(unsafe.Pointer(&handle)), uintptr(unsafe.Pointer(&mount)), unix.AT_EMPTY_PATH, 0); errno != 0 {
+		uintptr(unsafe.Pointer(&handle)), uintptr(unsafe.Pointer(&mount)), unix.AT_EMPTY_PATH|f.handleFlags, 0); errno != 0 {
 		return 0, errno
 	}
 	return fold(handle.bytes[:handle.length]), nil

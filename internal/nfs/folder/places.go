@@ -14,6 +14,7 @@ const (
 	// remembered bounds each generation of a table, and with that the memory of an export.
 	remembered = 1 << 17
 	hintSlots  = 1 << 21
+	censusBits = 1 << 25
 	// maxDepth ends a loop of places that are out of date.
 	maxDepth = 4096
 	forever  = time.Duration(1<<63 - 1)
@@ -60,20 +61,40 @@ type places struct {
 	hints []byte
 	// missing has the time until which a search for a file is pointless.
 	missing recent[identity, time.Duration]
+	// census has a bit for each inode number, modulo its size, that was seen since the last whole search began. Until
+	// censusEnd the others count as missing, so that deleting many files here does not cost a search for each.
+	census    []byte
+	censusEnd time.Duration
 }
 
 func (p *places) init() (err error) {
-	p.hints, err = offheap.Alloc(8 * hintSlots)
+	if p.hints, err = offheap.Alloc(8*hintSlots + censusBits/8); err == nil {
+		p.census = p.hints[8*hintSlots:]
+	}
 	return err
 }
 
 func (p *places) free() { offheap.Free(p.hints) }
+
+func (p *places) beginCensus() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.censusEnd = 0
+	clear(p.census)
+}
+
+func (p *places) trustCensus(until time.Duration) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.censusEnd = until
+}
 
 // note records a place. One that is seen only in passing pushes out no other.
 func (p *places) note(inode uint64, at place, isFolder, inPassing bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	binary.NativeEndian.PutUint64(p.hints[inode%hintSlots*8:], at.parent)
+	p.census[inode%censusBits/8] |= 1 << (inode % 8)
 	table, other := &p.files, &p.folders
 	if isFolder {
 		table, other = other, table
@@ -124,5 +145,8 @@ func (p *places) isMissing(id identity) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	until, _ := p.missing.get(id)
+	if p.census[id.inode%censusBits/8]&(1<<(id.inode%8)) == 0 {
+		until = max(until, p.censusEnd)
+	}
 	return reactor.Clock() < until
 }

@@ -10,7 +10,7 @@ import (
 	"github.com/millrace-storage/millrace/internal/reactor"
 )
 
-// missingFor is how long a failed search is believed. The file may have left the export only for a while.
+// missingFor is how long a failed search is believed, at least. The file may have left the export only for a while.
 const missingFor = 3 * time.Second
 
 // searcher looks for an inode number in folder listings, and remembers what it passes, so that after a restart
@@ -28,7 +28,8 @@ func (f *Folder) search(id identity) (*Node, error) {
 	f.moving.Lock()
 	defer f.moving.Unlock()
 	s := searcher{Folder: f, inode: id.inode, buffer: make([]byte, 64<<10), unsettled: true}
-	for attempt := 0; ; attempt++ {
+	whole := false // the last scan went through every folder
+	for attempt, began := 0, reactor.Clock(); ; attempt++ {
 		if n, err := f.revisit(id); !errors.Is(err, errElsewhere) {
 			return n, err
 		}
@@ -42,12 +43,19 @@ func (f *Folder) search(id identity) (*Node, error) {
 				_, err = s.scan(names, false)
 			}
 		case attempt > 4 || !s.unsettled:
-			f.places.markMissing(id, reactor.Clock()+missingFor)
+			now := reactor.Clock()
+			until := now + max(missingFor, 4*(now-began))
+			if f.places.markMissing(id, until); whole {
+				f.places.trustCensus(until)
+			}
 			return nil, nfs.Stale
 		default:
+			if attempt == 1 {
+				f.places.beginCensus()
+			}
 			s.unsettled, s.started = false, time.Now().Add(-20*time.Millisecond).UnixNano() // file times are coarse
 			found, err = s.scan(nil, true)
-			s.unsettled = s.unsettled || found
+			s.unsettled, whole = s.unsettled || found, !found
 		}
 		if err != nil {
 			return nil, err

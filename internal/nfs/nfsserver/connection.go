@@ -49,14 +49,13 @@ func (c *connection) session(tag folder.Tag) (*session, error) {
 			return s, nil
 		}
 	}
-	e := c.server.find(tag)
-	if e == nil {
-		if c.server.catalog.Awaits(func(name string) bool { return folder.TagOf(name) == tag }) {
-			return nil, nfs.TryLater
-		}
+	known := c.server.find(tag, "")
+	if known == nil && c.server.catalog.Awaits(func(name string) bool { return folder.TagOf(name) == tag }) {
+		return nil, nfs.TryLater
+	} else if known == nil {
 		return nil, nfs.Stale
 	}
-	attachment, lane, err := c.server.catalog.Attach(e.name, c.asCaller(), c, c.endpoint)
+	attachment, lane, err := c.server.catalog.Attach(known.name, c.asCaller(), c, c.endpoint)
 	switch {
 	case errors.Is(err, target.ErrNotReady):
 		return nil, nfs.TryLater
@@ -64,11 +63,9 @@ func (c *connection) session(tag folder.Tag) (*session, error) {
 		return nil, nfs.Stale
 	case err != nil:
 		return nil, nfs.Denied
-	case attachment.Export().Folder != e.path || c.server.find(tag) != e: // the export is being replaced
-		lane.Close()
-		return nil, nfs.TryLater
 	}
-	s := &session{e, tag, attachment, lane}
+	// What is published has been prepared, and is not released before the lane is closed.
+	s := &session{c.server.find(tag, attachment.Export().Folder), tag, attachment, lane}
 	c.sessions = append(c.sessions, s)
 	return s, nil
 }

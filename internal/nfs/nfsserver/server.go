@@ -35,7 +35,7 @@ type server struct {
 	replies replyCache
 
 	mu sync.Mutex
-	// exports has each name's latest folder last. Earlier ones may have hosts until the name is released.
+	// exports has every folder that was prepared under a name, until that is released. The catalog says which counts.
 	exports map[folder.Tag][]*export
 	failure error // of the last syncs of the folders that were released
 }
@@ -94,7 +94,7 @@ func mountLine(scheme string, e *target.Export, address netip.Addr, ports map[st
 
 func (s *server) prepare(e *target.Export) error {
 	tag := folder.TagOf(e.Name)
-	if known := s.find(tag); known != nil && known.path == e.Folder {
+	if s.find(tag, e.Folder) != nil {
 		return nil
 	}
 	opened, err := folder.Open(e.Folder, e.Name, s.key)
@@ -107,11 +107,14 @@ func (s *server) prepare(e *target.Export) error {
 	return nil
 }
 
-func (s *server) find(tag folder.Tag) *export {
+// find returns the export with a tag and a path, or with any path if that is empty.
+func (s *server) find(tag folder.Tag, path string) *export {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if all := s.exports[tag]; len(all) > 0 {
-		return all[len(all)-1]
+	for _, e := range s.exports[tag] {
+		if path == "" || e.path == path {
+			return e
+		}
 	}
 	return nil
 }
