@@ -1,5 +1,6 @@
 # The frame of every case, in the guest. A case stops at its first failing command, and passes only if it
 # reaches its end, has passed a check, and the kernel has logged no warning that it did not expect.
+# Never chain checks with &&: the shell ignores the failure of all but the last.
 set -Eeuo pipefail
 shopt -s inherit_errexit
 trap 'echo "FAILED: ${BASH_SOURCE[0]}:$LINENO: $BASH_COMMAND" >&2' ERR
@@ -77,13 +78,13 @@ fio_verify() {
 
 # check_file_system DISK: makes ext4, verifies I/O under it, trims it, and checks it after a remount.
 check_file_system() {
-  modprobe ext4 && mkdir -p /mnt/disk
-  mkfs.ext4 -qF "$1" && mount "$1" /mnt/disk
+  modprobe ext4; mkdir -p /mnt/disk
+  mkfs.ext4 -qF "$1"; mount "$1" /mnt/disk
   fio_verify /mnt/disk/fio
   cp -r /usr/share/common-licenses /mnt/disk/
-  rm /mnt/disk/fio && sync && fstrim /mnt/disk
-  umount /mnt/disk && blockdev --flushbufs "$1" && e2fsck -fn "$1" >/dev/null 2>&1
-  mount "$1" /mnt/disk && diff -r /usr/share/common-licenses /mnt/disk/common-licenses && umount /mnt/disk
+  rm /mnt/disk/fio; sync; fstrim /mnt/disk
+  umount /mnt/disk; blockdev --flushbufs "$1"; e2fsck -fn "$1" >/dev/null 2>&1
+  mount "$1" /mnt/disk; diff -r /usr/share/common-licenses /mnt/disk/common-licenses; umount /mnt/disk
 }
 
 # check_client host|guest URL: our initiator does verified I/O of small and large sizes, polled and not.

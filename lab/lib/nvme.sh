@@ -10,7 +10,7 @@ serve_nvmet() {
   put "$s/namespaces/1/device_path" "$1"
   put "$s/namespaces/1/buffered_io" 1
   put "$s/namespaces/1/enable" 1
-  put $p/addr_adrfam ipv4 && put $p/addr_trtype "$2" && put $p/addr_traddr $GUEST && put $p/addr_trsvcid 4420
+  put $p/addr_adrfam ipv4; put $p/addr_trtype "$2"; put $p/addr_traddr $GUEST; put $p/addr_trsvcid 4420
   ln -s "$s" $p/subsystems/
 }
 
@@ -20,7 +20,7 @@ stop_nvmet() {
   rmdir $root/ports/1 "$root/subsystems/$LAB_NQN"{/namespaces/1,}
 }
 
-disconnect_nvme() { nvme disconnect-all && eventually fails compgen -G '/sys/class/nvme/nvme*' >/dev/null; }
+disconnect_nvme() { nvme disconnect-all; eventually fails compgen -G '/sys/class/nvme/nvme*' >/dev/null; }
 
 # check_linux_host rdma|tcp ADDRESS FILE: everything that a Linux host does with our volume "disk".
 check_linux_host() {
@@ -44,7 +44,7 @@ check_linux_host() {
   nvme resv-register "$disk" --nrkey=0x1122 --rrega=0 --cptpl=3 >/dev/null
   nvme resv-acquire "$disk" --crkey=0x1122 --rtype=1 --racqa=0 >/dev/null
   nvme resv-report "$disk" --eds >/lab/report
-  grep -q 'rkey *: 1122' /lab/report && grep -q 'rtype *: 1' /lab/report
+  grep -q 'rkey *: 1122' /lab/report; grep -q 'rtype *: 1' /lab/report
   fails on "$server_side" "millrace bench nvme+$1://$2/disk --rw write --force --time 10ms" >/lab/refusal 2>&1
   grep -q 'another host holds a reservation' /lab/refusal
   nvme resv-release "$disk" --crkey=0x1122 --rtype=1 --rrela=0 >/dev/null
