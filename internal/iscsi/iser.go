@@ -14,6 +14,9 @@ const (
 	iserWriteValid = 0x08
 	iserReadValid  = 0x04
 
+	// maxLongMessages is generous: login and text PDUs go one at a time.
+	maxLongMessages = 16
+
 	// ISERMessageSize is the longest message, either way.
 	ISERMessageSize = iserHeaderSize + HeaderSize + LoginSegment
 )
@@ -21,7 +24,10 @@ const (
 // ISERPrivateData declines zero-based addresses and remote invalidation.
 var ISERPrivateData = []byte{0xc0, 0, 0, 0}
 
-var errISERMessage = errors.New("iSER: a malformed message")
+var (
+	errISERMessage = errors.New("iSER: a malformed message")
+	errUnread      = errors.New("iSER: the peer asks for text faster than it takes it")
+)
 
 // Buffer is the memory that an iSER command advertises. Its Length is not on the wire. As in Linux, a
 // write's address is that of the data which did not come with the command.
@@ -50,6 +56,7 @@ func ParseISER(message []byte) (h *Header, data []byte, b Buffer, err error) {
 // ISER frames PDUs on an RDMA connection.
 type ISER struct {
 	Conn    *engine.Conn
+	long    int // messages that hold a buffer, or wait for one
 	encoded [rdma.MaxInline]byte
 }
 
@@ -76,11 +83,18 @@ func (w *ISER) SendCopy(h *Header, data []byte) {
 		w.Conn.Send(append(headers, data...), rdma.Local{}, nil)
 		return
 	}
+	if w.long++; w.long > maxLongMessages {
+		w.Conn.Close(errUnread)
+		return
+	}
 	message, buffer := append(bytes.Clone(headers), data...), new(engine.Buffer)
 	send := engine.CompleterFunc(func(err error) {
 		if err == nil {
 			copy(buffer.Bytes, message)
-			w.Conn.Send(nil, buffer.Local, engine.CompleterFunc(func(error) { buffer.Release() }))
+			w.Conn.Send(nil, buffer.Local, engine.CompleterFunc(func(error) {
+				w.long--
+				buffer.Release()
+			}))
 		}
 	})
 	if w.Conn.Share.Claim(buffer, len(message), send) {

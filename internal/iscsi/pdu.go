@@ -142,6 +142,7 @@ const (
 	LoginBadSessionType   LoginStatus = 0x0209
 	LoginNoSession        LoginStatus = 0x020a
 	LoginInvalidRequest   LoginStatus = 0x020b
+	LoginUnavailable      LoginStatus = 0x0301
 )
 
 func (s LoginStatus) Error() string { return fmt.Sprintf("iSCSI login status %#04x", uint16(s)) }

@@ -107,6 +107,8 @@ func (l *login) explain(status iscsi.LoginStatus) error {
 		return fmt.Errorf("%w: the server does not allow the initiator %q", initiator.ErrDenied, l.self)
 	case status == iscsi.LoginNotFound:
 		return fmt.Errorf("%w: the server has no target %q", initiator.ErrNotFound, l.target)
+	case status == iscsi.LoginUnavailable:
+		return fmt.Errorf("the target %q is not available yet", l.target)
 	case status>>8 == 1:
 		return errors.New("the server redirects to another portal: name that one in the URL")
 	}

@@ -34,7 +34,8 @@ func (s *server) acceptRDMA(in *engine.Incoming) {
 		SendDepth: 2 * iserReceives, ReceiveDepth: iserReceives, ReceiveSize: iscsi.ISERMessageSize,
 		Attach: func(conn *engine.Conn) engine.Handler {
 			r := &iserSession{}
-			r.Conn, r.wire.Conn = conn, conn
+			r.wire.Conn = conn
+			r.Start(conn)
 			r.init(s, &conn.Endpoint, r, "iser", iserWindow)
 			return r
 		},
@@ -42,6 +43,11 @@ func (s *server) acceptRDMA(in *engine.Incoming) {
 }
 
 func (*iserSession) loggedIn() {}
+
+func (s *iserSession) Closed(cause error) {
+	s.Stop()
+	s.session.Closed(cause)
+}
 
 func (s *iserSession) SendCopy(h *iscsi.Header, data []byte) { s.wire.SendCopy(h, data) }
 

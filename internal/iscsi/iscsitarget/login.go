@@ -158,6 +158,9 @@ func (s *session) identify(in iscsi.Text, out *iscsi.Text) error {
 	if all, _ := s.server.catalog.Exports(); s.server.find(all, wanted) != nil {
 		return refusal(iscsi.LoginUnauthorized, "%q may not use %q", name, wanted)
 	}
+	if s.server.catalog.Awaits(func(export string) bool { return s.server.isNamed(export, wanted) }) {
+		return refusal(iscsi.LoginUnavailable, "%q: %w", wanted, target.ErrNotReady) // hosts try again after this one
+	}
 	return refusal(iscsi.LoginNotFound, "there is no target %.223q", wanted)
 }
 

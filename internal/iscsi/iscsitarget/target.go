@@ -34,9 +34,14 @@ func (s *server) iqn(export *target.Export) string {
 	return s.catalog.QualifiedName("iqn", export.Name)
 }
 
-// find returns the export with an iSCSI name, whose case does not count, or nil.
+// isNamed ignores case, as iSCSI names do.
+func (s *server) isNamed(export, name string) bool {
+	return strings.EqualFold(s.catalog.QualifiedName("iqn", export), name)
+}
+
+// find returns the export with an iSCSI name, or nil.
 func (s *server) find(exports []*target.Export, name string) *target.Export {
-	if i := slices.IndexFunc(exports, func(e *target.Export) bool { return strings.EqualFold(s.iqn(e), name) }); i >= 0 {
+	if i := slices.IndexFunc(exports, func(e *target.Export) bool { return s.isNamed(e.Name, name) }); i >= 0 {
 		return exports[i]
 	}
 	return nil

@@ -59,6 +59,7 @@ type Conn struct {
 
 	commands [Depth + 1]*Command
 	ready    fifo.Queue[*Command] // those that wait for a credit
+	answers  uint64               // counts completions
 	replies  chan outcome
 	io       *channel // nil until requests may flow
 	failed   func(error)
@@ -129,6 +130,7 @@ func (c *Conn) Complete(command *Command, result scsi.Result, residual int64) {
 	if result.Class() == scsi.Recovered {
 		result = scsi.Good
 	}
+	c.answers++
 	moved := 0
 	if result == scsi.Good {
 		moved = int(max(int64(len(command.Data))-max(residual, 0), 0))
@@ -160,7 +162,7 @@ func Await[T any](ctx context.Context, c *Conn, from <-chan T) (value T, err err
 	case value = <-from:
 		return value, nil
 	case <-ctx.Done():
-		c.End(fmt.Errorf("the server did not answer: %w", ctx.Err()))
+		c.End(fmt.Errorf("the server did not answer: %w", context.Cause(ctx)))
 	case <-c.Endpoint.Gone():
 	}
 	select {

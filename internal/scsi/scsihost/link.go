@@ -191,8 +191,8 @@ func (l *link) watch() {
 			changed = true
 		case <-ticker.C:
 		}
-		idle := false
-		if c.Endpoint.Vector.Call(func() { idle = c.Transport.HasCredit() }); !idle {
+		hasCredit := false
+		if c.Endpoint.Vector.Call(func() { hasCredit = c.Transport.HasCredit() }); !hasCredit {
 			continue // the requests that have used the credits up have a timeout of their own
 		}
 		if err := l.check(c, changed); err != nil {
@@ -203,8 +203,34 @@ func (l *link) watch() {
 	}
 }
 
+// whileAnswering returns a context that ends once the target has answered nothing for a while. On a slow
+// network a keep-alive may wait for much longer behind other commands' data.
+func (c *Conn) whileAnswering() (context.Context, func()) {
+	ctx, cancel := context.WithCancelCause(context.Background())
+	var before, now uint64
+	c.Endpoint.Vector.Call(func() { now = c.answers })
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		for {
+			select {
+			case <-ctx.Done():
+				return
+			case <-time.After(keepAliveTimeout):
+			}
+			if c.Endpoint.Vector.Call(func() { before, now = now, c.answers }); before == now {
+				cancel(context.DeadlineExceeded)
+			}
+		}
+	}()
+	return ctx, func() {
+		cancel(nil)
+		<-done
+	}
+}
+
 func (l *link) check(c *Conn, changed bool) error {
-	ctx, cancel := context.WithTimeout(context.Background(), keepAliveTimeout)
+	ctx, cancel := c.whileAnswering()
 	defer cancel()
 	_, err := c.exec(ctx, scsi.CDB{scsi.OpTestUnitReady}, 0)
 	switch result, answered := errors.AsType[scsi.Result](err); {

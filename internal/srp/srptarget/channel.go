@@ -32,7 +32,7 @@ func (c *channel) Received(m engine.Message) {
 	case len(unit) < srp.CommonSize:
 		err = srp.ErrMalformed
 	case unit[0] == srp.TypeCommand:
-		err = c.start(unit)
+		err = c.submit(unit)
 	case unit[0] == srp.TypeFunction:
 		err = c.manage(unit)
 	case unit[0] == srp.TypeLogout:
@@ -45,9 +45,14 @@ func (c *channel) Received(m engine.Message) {
 	}
 }
 
+func (c *channel) Closed(cause error) {
+	c.Stop()
+	c.Queue.Closed(cause)
+}
+
 var attributes = [8]scsitarget.Attribute{srp.HeadOfQueue: scsitarget.HeadOfQueue, srp.Ordered: scsitarget.Ordered}
 
-func (c *channel) start(unit []byte) error {
+func (c *channel) submit(unit []byte) error {
 	command := &c.command
 	err := command.Parse(unit, c.immediateOffset)
 	if err != nil && !errors.Is(err, srp.ErrUnsupported) {

@@ -51,7 +51,7 @@ func (s *server) connectLine(scheme string, export *target.Export, address netip
 // hostOf names an initiator port. Linux on iWARP has no GUID to put in it, so its address must tell it from others.
 func hostOf(port srp.PortID, address netip.Addr) reservation.Host {
 	name := scsitarget.SRPHostPrefix + port.String()
-	if [8]byte(port[:]) == [8]byte{} || [8]byte(port[8:]) == [8]byte{} {
+	if [8]byte(port[8:]) == [8]byte{} {
 		name += "@" + address.Unmap().WithZone("").String()
 	}
 	return reservation.Host(name)
@@ -81,7 +81,7 @@ func (s *server) accept(in *engine.Incoming) {
 		Params:    rdma.Params{PrivateData: srp.Marshal(accept), ReadsOut: in.Offer.ReadsIn},
 		SendDepth: 2 * credits, ReceiveDepth: credits, ReceiveSize: maxRequest,
 		Attach: func(conn *engine.Conn) engine.Handler {
-			c.Conn = conn
+			c.Start(conn)
 			c.Init(s.scsi, &conn.Endpoint, c)
 			err := c.Login(export, caller, login.Flags&srp.FlagMultiChannel != 0)
 			c.open = err == nil
