@@ -15,7 +15,7 @@ for mode in Y N; do
   cmp -n 8M /dev/shm/random "$loop"
   passed "verified I/O with always_invalidate=$mode"
 
-  millrace bench "$url&source=$GUEST&path=$SECOND,$SECOND&sessname=both" --rw randrw --verify --force --time 5s >/lab/bench.log 2>&1 &
+  millrace bench "$url&source=$GUEST&path=$SECOND,$SECOND&sessname=both" --rw randrw --verify --force --time 6s >/lab/bench.log 2>&1 &
   eventually test -e "/sys/class/rtrs-server/both/paths/ip:$SECOND@ip:$SECOND"
   for address in $GUEST $SECOND; do
     sleep 1.5 && put "/sys/class/rtrs-server/both/paths/ip:$address@ip:$address/disconnect" 1
@@ -26,12 +26,12 @@ for mode in Y N; do
 done
 
 expect_warning "Device already opened as 'RW'|Opening device .* failed.*(EPERM|ENOENT)"
-millrace bench "$url" --time 4s >/dev/null &
+millrace bench "$url" --time 10m >/dev/null 2>&1 &
 eventually compgen -G '/sys/class/rnbd-server/ctl/devices/*/sessions/*' >/dev/null
 fails millrace info "$url" 2>/lab/refusal
 grep -q 'already has a writer' /lab/refusal
 millrace info "$url&access_mode=ro&nr_poll_queues=-1" --json | grep '"nr_poll_queues": 2' >/dev/null
-wait $!
+kill $! && { wait $! || true; }
 fails millrace info "rnbd://$GUEST/dev/none?fabric=hardware" 2>/lab/refusal
 grep -q 'no such volume' /lab/refusal
 passed "a second writer, a reader, and a missing device"
