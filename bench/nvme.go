@@ -34,7 +34,7 @@ func init() {
 		againstSPDK("file-write", "file in tmpfs, 4 KiB writes, depth 128", 2, ourFile, spdkFile, deepWrites),
 		againstSPDK("read", "memory, 4 KiB reads, depth 128", 1.3, ourNVMeTCP, spdkInMemory, deepReads),
 		againstSPDK("write", "memory, 4 KiB writes, depth 128", 1.5, ourNVMeTCP, spdkInMemory, deepWrites),
-		againstSPDK("large-read", "memory, 128 KiB reads, depth 8", 1.5, ourNVMeTCP, spdkInMemory, largeReads),
+		againstSPDK("large-read", "memory, 128 KiB reads, depth 8", 1.5, target{ourServer("nvme", inMemory), ourNVMeTCP.format}, spdkInMemory, largeReads),
 		againstSPDK("connections", "memory, 4 KiB reads, 64 connections of depth 8", 1.25, ourNVMeTCP, spdkInMemory, manyReaders),
 		comparison{name: "nvme-tcp/latency", title: "memory, depth 1", unit: median, also: []string{tail}, lower: true, goal: 1,
 			ours: ourNVMeTCP.under(singleReads), peers: allUnder(spdkInMemory, singleReads)},

@@ -77,6 +77,12 @@ type Mapper interface {
 	Mapped(offset int64, length int) []byte
 }
 
+// Renewer is a Mapper whose pages the server may send without a copy, since it can replace them afterwards.
+type Renewer interface {
+	// Renew puts new pages with the same contents behind a range of whole pages. It must not block.
+	Renew(offset int64, length int) error
+}
+
 // Descriptor is backed by a file, which the server then reads and writes through io_uring.
 type Descriptor interface {
 	// Descriptor returns the open file, and what the offset, length and address of its I/O must be multiples of.

@@ -75,13 +75,7 @@ func (v *Vector) adoptTCP(conn *net.TCPConn, peer access.Peer, placement Placeme
 
 // Queue sends memory without copying it. Unless it is Lent, it must stay unchanged until a later
 // Stream.Notify has fired.
-func (c *TCPConn) Queue(data rdma.Local) {
-	if data.Lent {
-		c.Stream.Lend(data.Bytes)
-	} else {
-		c.Stream.Refer(data.Bytes)
-	}
-}
+func (c *TCPConn) Queue(data rdma.Local) { c.Stream.Queue(data.Bytes, data.Lent, data.Given) }
 
 func (c *TCPConn) canLend() bool { return !c.Stream.Congested() }
 

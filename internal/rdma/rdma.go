@@ -134,10 +134,12 @@ type Local struct {
 	Key   uint32
 	// Lent memory stays unchanged only until the loop's AfterFlush tasks run. Software devices only.
 	Lent bool
+	// Given says of Lent memory that its pages will never change, so that the kernel may keep referring to them.
+	Given bool
 }
 
 // Slice returns a part of the memory.
-func (l Local) Slice(from, to int) Local { return Local{l.Bytes[from:to], l.Key, l.Lent} }
+func (l Local) Slice(from, to int) Local { return Local{l.Bytes[from:to], l.Key, l.Lent, l.Given} }
 
 // Remote is memory as a peer addresses it.
 type Remote struct {

@@ -53,6 +53,7 @@ type Loop struct {
 	now      time.Duration
 	spin     spinner
 	scratch  []byte
+	pipe     []int
 	stopped  bool
 	roused   bool // a follower was made runnable since the driver last yielded
 
@@ -97,6 +98,7 @@ func (l *Loop) finish() {
 	l.mailboxMu.Unlock()
 	l.readMail()
 	l.descriptors.close()
+	l.DiscardPipe()
 	close(l.exited)
 }
 

@@ -28,8 +28,9 @@ type notification struct {
 
 type output struct {
 	iovs     []unix.Iovec
-	next     int   // the first of iovs that is not wholly sent
-	volatile []int // indexes of iovs whose memory is only lent
+	next     int             // the first of iovs that is not wholly sent
+	volatile []int           // indexes of iovs whose memory is only lent
+	given    fifo.Queue[int] // those among them that may be spliced
 
 	arena     []byte // copied bytes; iovs point into it
 	spare     []byte // the previous arena, reusable once spareBusy bytes are sent
@@ -178,6 +179,7 @@ func (s *Stream) dropOutput() {
 
 func (s *Stream) reset() {
 	clear(s.iovs)
+	s.forgetGiven()
 	s.iovs, s.next, s.volatile = s.iovs[:0], 0, s.volatile[:0]
 	s.arena, s.extending = s.arena[:0], false
 }
@@ -185,8 +187,7 @@ func (s *Stream) reset() {
 // write gives the kernel as much as it takes. It calls nobody back.
 func (s *Stream) write() {
 	for s.sent != s.queued && !s.blocked && !s.corked && !s.closed {
-		batch := s.iovs[s.next:min(len(s.iovs), s.next+maxIOVs)]
-		n, errno := s.send(batch)
+		n, errno := s.send()
 		switch errno {
 		case 0:
 			s.advance(n)
@@ -200,14 +201,27 @@ func (s *Stream) write() {
 	}
 }
 
-func (s *Stream) send(batch []unix.Iovec) (int, unix.Errno) {
+// send makes one attempt, up to the next pages that are given.
+func (s *Stream) send() (int, unix.Errno) {
+	batch := s.iovs[s.next:min(s.nextGiven(), s.next+maxIOVs)]
+	more := s.next+max(len(batch), 1) < len(s.iovs)
+	if len(batch) == 0 {
+		if more {
+			return s.splice(unix.SPLICE_F_MORE)
+		}
+		return s.splice(0)
+	}
+	flags := uintptr(unix.MSG_NOSIGNAL)
+	if more {
+		flags |= unix.MSG_MORE
+	}
 	if len(batch) == 1 {
-		n, _, errno := unix.RawSyscall6(unix.SYS_SENDTO, uintptr(s.fd), uintptr(unsafe.Pointer(batch[0].Base)), uintptr(batch[0].Len), unix.MSG_NOSIGNAL, 0, 0)
+		n, _, errno := unix.RawSyscall6(unix.SYS_SENDTO, uintptr(s.fd), uintptr(unsafe.Pointer(batch[0].Base)), uintptr(batch[0].Len), flags, 0, 0)
 		return int(n), errno
 	}
 	s.writeMsg.Iov = &batch[0]
 	s.writeMsg.SetIovlen(len(batch))
-	n, _, errno := unix.RawSyscall(unix.SYS_SENDMSG, uintptr(s.fd), uintptr(unsafe.Pointer(&s.writeMsg)), unix.MSG_NOSIGNAL)
+	n, _, errno := unix.RawSyscall(unix.SYS_SENDMSG, uintptr(s.fd), uintptr(unsafe.Pointer(&s.writeMsg)), flags)
 	return int(n), errno
 }
 
@@ -226,6 +240,7 @@ func (s *Stream) advance(n int) {
 // keepBacklog makes the unsent output independent of lent memory, and watches for a stall.
 func (s *Stream) keepBacklog() {
 	s.copyLent()
+	s.forgetGiven()
 	s.volatile = s.volatile[:0]
 	if s.next > len(s.iovs)/2 {
 		kept := copy(s.iovs, s.iovs[s.next:])

@@ -45,6 +45,7 @@ type Disk struct {
 	Shared volume.Shared
 
 	volume     volume.Volume
+	giving     *giving
 	mapper     volume.Mapper
 	starter    volume.Starter
 	reapers    sync.Map // of a starter: a *reaper for each *engine.Vector
@@ -85,6 +86,7 @@ func (c *Catalog) NewDisk(name string, v volume.Volume, options DiskOptions) (*D
 	}
 	_, d.CanDiscard = v.(volume.Discarder)
 	d.mapper, _ = v.(volume.Mapper)
+	d.giving = newGiving(v)
 	d.starter, _ = v.(volume.Starter)
 	if d.Shared, _ = v.(volume.Shared); d.Shared != nil {
 		d.ID, d.state = DeriveID(c.Server, name+"\x00"+d.Shared.Identity()), ""

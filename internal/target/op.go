@@ -121,9 +121,13 @@ func (op *Op) runInMemory() bool {
 	case memory == nil:
 		op.transferred(op.transfer())
 	case op.Kind == Write:
-		op.transferred(guardedCopy(memory, op.Data.Bytes))
+		err := d.giving.reclaim(op.Offset, op.Length, op.started)
+		if err == nil {
+			err = guardedCopy(memory, op.Data.Bytes)
+		}
+		op.transferred(err)
 	case op.MayLend && op.lane.endpoint.CanLend():
-		op.Data = rdma.Local{Bytes: memory, Lent: true}
+		op.Data = rdma.Local{Bytes: memory, Lent: true, Given: d.giving.give(op.Offset, op.Length, op.started)}
 		op.lane.keepUntilFlushed(d, op.holder.span)
 		op.holder.span = span{}
 		op.finish(nil)
@@ -214,6 +218,11 @@ func (r *workerResult) Run() { (*Op)(r).finish(r.err) }
 
 func (op *Op) runBlocking() (err error) {
 	d := op.disk
+	if op.Kind.writes() {
+		if err := d.giving.reclaim(op.Offset, op.Length, op.started); err != nil {
+			return err
+		}
+	}
 	switch op.Kind {
 	case Read, Write:
 		if durable, ok := d.volume.(volume.DurableWriter); ok && op.FUA && op.Kind == Write && !op.written {

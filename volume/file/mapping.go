@@ -1,20 +1,16 @@
 package file
 
 import (
-	"math/bits"
-	"os"
-	"sync/atomic"
-
 	"golang.org/x/sys/unix"
-)
 
-var pageShift = bits.TrailingZeros(uint(os.Getpagesize()))
+	"github.com/millrace-storage/millrace/internal/pageset"
+)
 
 // mapping is the memory of a file in tmpfs, with a bit for each page that exists. Touching a hole would
 // allocate it, or fault on a full file system, so holes go through system calls. A nil mapping maps nothing.
 type mapping struct {
 	memory  []byte
-	present []atomic.Uint64
+	present *pageset.Set
 }
 
 func inMemory(fd int) bool {
@@ -24,16 +20,16 @@ func inMemory(fd int) bool {
 
 // newMapping maps the file as it is now. It is only a speed-up, so any failure gives nil.
 func newMapping(f *File) *mapping {
-	const maxSize = 1 << 40 // bounds the bitmap of a huge sparse file
+	present := pageset.New(f.Size())
 	access := unix.PROT_READ | unix.PROT_WRITE
 	if f.geometry.ReadOnly {
 		access = unix.PROT_READ
 	}
-	memory, err := unix.Mmap(f.fd, 0, int(min(f.Size(), maxSize)), access, unix.MAP_SHARED)
+	memory, err := unix.Mmap(f.fd, 0, int(present.Size()), access, unix.MAP_SHARED)
 	if err != nil {
 		return nil
 	}
-	m := &mapping{memory: memory, present: make([]atomic.Uint64, len(memory)>>pageShift/64+1)}
+	m := &mapping{memory: memory, present: present}
 	for offset := int64(0); offset < int64(len(memory)); {
 		length, hole, err := f.Extent(offset)
 		if err != nil {
@@ -47,34 +43,21 @@ func newMapping(f *File) *mapping {
 	return m
 }
 
-// pages returns the mapped pages that a range touches, as first and one past the last.
-func (m *mapping) pages(offset, length int64) (first, end int64) {
-	if m == nil || length == 0 {
-		return 0, 0
-	}
-	return offset >> pageShift, (min(offset+length, int64(len(m.memory)))-1)>>pageShift + 1
-}
-
 func (m *mapping) written(offset, length int64) {
-	for page, end := m.pages(offset, length); page < end; page++ {
-		m.present[page/64].Or(1 << (page % 64))
+	if m != nil {
+		m.present.Add(offset, length)
 	}
 }
 
 func (m *mapping) punched(offset, length int64) {
-	for page, end := m.pages(offset, length); page < end; page++ {
-		m.present[page/64].And(^uint64(1 << (page % 64)))
+	if m != nil {
+		m.present.Remove(offset, length)
 	}
 }
 
 func (m *mapping) slice(offset int64, length int) []byte {
-	if m == nil || offset+int64(length) > int64(len(m.memory)) {
+	if m == nil || !m.present.HasAll(offset, int64(length)) {
 		return nil
-	}
-	for page, end := m.pages(offset, int64(length)); page < end; page++ {
-		if m.present[page/64].Load()&(1<<(page%64)) == 0 {
-			return nil
-		}
 	}
 	return m.memory[offset:][:length:length]
 }

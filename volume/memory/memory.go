@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
@@ -52,6 +53,19 @@ func (*RAM) Geometry() volume.Geometry { return volume.Geometry{DiscardZeroes: t
 
 // Mapped implements volume.Mapper.
 func (r *RAM) Mapped(offset int64, length int) []byte { return r.memory[offset:][:length:length] }
+
+// Renew implements volume.Renewer.
+func (r *RAM) Renew(offset int64, length int) error {
+	var saved [64 << 10]byte
+	for pages := range slices.Chunk(r.Mapped(offset, length), len(saved)) {
+		copy(saved[:], pages)
+		if err := unix.Madvise(pages, unix.MADV_DONTNEED); err != nil {
+			return err
+		}
+		copy(pages, saved[:])
+	}
+	return nil
+}
 
 // ReadAt implements io.ReaderAt.
 func (r *RAM) ReadAt(p []byte, offset int64) (int, error) {

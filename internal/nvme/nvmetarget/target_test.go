@@ -3,6 +3,8 @@ package nvmetarget_test
 import (
 	"bytes"
 	"context"
+	"errors"
+	"io"
 	"log/slog"
 	"net/netip"
 	"os"
@@ -16,6 +18,7 @@ import (
 	"github.com/millrace-storage/millrace/internal/nvme/nvmetcp"
 	"github.com/millrace-storage/millrace/internal/rdma"
 	"github.com/millrace-storage/millrace/internal/testbed"
+	"github.com/millrace-storage/millrace/volume/memory"
 )
 
 var (
@@ -323,4 +326,37 @@ func FuzzRDMA(f *testing.F) {
 		}
 		expectBaseline(t, server)
 	})
+}
+
+// A large read hands the volume's own pages to the kernel. They are still in the socket when writes come.
+func TestAWriteDoesNotChangeAReadThatIsUnderWay(t *testing.T) {
+	const size = 64 << 10
+	for name, change := range map[string]func(*millrace.Device) error{
+		"write":   func(d *millrace.Device) error { _, err := d.WriteAt(ones, 4096+512); return err },
+		"discard": func(d *millrace.Device) error { return d.Discard(t.Context(), 4096+512, 512) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			ram, err := memory.New(4 << 20)
+			testbed.Must(t, err)
+			t.Cleanup(func() { _ = ram.Close() })
+			before := testbed.Bytes(1, size)
+			_, err = ram.WriteAt(before, 0)
+			testbed.Must(t, err)
+			server, address := serve(t, millrace.Config{}, millrace.Volume{Backend: ram})
+			q, writer := attach(t, address, 1).io, testbed.Open(t, server.URL("nvme+rdma", "disk"))
+			q.write(q.capsule(blocks(nvme.OpRead, 0, size/512), nil, size))
+			header := make([]byte, 24)
+			_, err = io.ReadFull(q.conn, header)
+			testbed.Must(t, errors.Join(err, change(writer)))
+
+			got, now := make([]byte, size), make([]byte, size)
+			_, err = io.ReadFull(q.conn, got)
+			testbed.Must(t, err)
+			_, err = writer.ReadAt(now, 0)
+			testbed.Must(t, err)
+			if !bytes.Equal(got, before) || bytes.Equal(now, before) || !bytes.Equal(now[:4608], before[:4608]) || !bytes.Equal(now[5120:], before[5120:]) {
+				t.Fatal("the read changed, or the volume did not change in exactly that block")
+			}
+		})
+	}
 }

@@ -157,11 +157,7 @@ func (q *qp) emitAround(s *segment, inline []byte, data rdma.Local, ending []byt
 			sum = crc32.Update(sum, castagnoli, tail)
 		}
 		if len(part) > 0 {
-			if data.Lent {
-				q.stream.Lend(part)
-			} else {
-				q.stream.Refer(part)
-			}
+			q.stream.Queue(part, data.Lent, data.Given)
 			trailer = q.stream.Append(len(tail) + trailerSize)
 			trailer = trailer[copy(trailer, tail):]
 		}
