@@ -133,7 +133,8 @@ func (c *Conn) post(s *rdma.Send, done Completer) {
 func (c *Conn) postNow(s *rdma.Send, done Completer) {
 	// Only a completion frees slots, so some posts are signaled although nobody waits for them.
 	c.unsignaled++
-	if s.Signaled = done != nil || s.Op == rdma.OpRead || c.unsignaled > c.sendDepth/4; s.Signaled {
+	s.Signaled = done != nil || s.Op == rdma.OpRead || c.unsignaled > c.sendDepth/4 || c.Caps.KeepsUnsignaledData && len(s.Data.Bytes) > 0
+	if s.Signaled {
 		c.unsignaled = 0
 	}
 	s.ID = idSend | c.id | uint64(c.retired+c.posted.Len())&idNumberMask

@@ -84,11 +84,14 @@ type Caps struct {
 	WaitsForReceive bool
 	// ExposesReadSinks says that a READ's destination needs RemoteWrite access, as on iWARP cards.
 	ExposesReadSinks bool
-	Vectors          int
-	MaxCQ            int
-	MaxSRQ           int // zero without shared receive queues
-	MaxQueue         int
-	MaxReads         int
+	// KeepsUnsignaledData says that a later completion does not free the Data of an unsignaled request. Linux's
+	// siw leaves such pages with TCP, and nothing tells it from other iWARP cards.
+	KeepsUnsignaledData bool
+	Vectors             int
+	MaxCQ               int
+	MaxSRQ              int // zero without shared receive queues
+	MaxQueue            int
+	MaxReads            int
 }
 
 // Device is a card, or the software provider. Equal devices are the same device.

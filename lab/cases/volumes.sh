@@ -27,6 +27,8 @@ refused 'mounted or in use' millrace serve /dev/loop0
 umount /mnt/image
 passed "a mounted image and a mounted device are refused"
 
+expect_warning 'not supported error, dev loop0.*WRITE_ZEROES' # tmpfs cannot, so the zeros are written
+expect_warning 'scsi_debug: trim poll_queues|Power-on or device reset'
 device=$(losetup -f --show --sector-size 4096 disk.img)
 file.test -test.run Conformance -device "$device"
 millrace serve "d=$device" --run 'millrace info nvme+rdma://127.0.0.1/d &&
