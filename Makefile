@@ -1,6 +1,6 @@
 LINT := go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
 
-.PHONY: build test race lint interop bench
+.PHONY: build test race lint fuzz interop bench
 
 build:
 	CGO_ENABLED=0 go build -o millrace ./cmd/millrace
@@ -14,6 +14,12 @@ race:
 lint:
 	go vet ./...
 	$(LINT) run ./...
+
+FUZZTIME ?= 1m
+fuzz:
+	@git grep -o '^func Fuzz[A-Za-z0-9]*' -- '*_test.go' | while IFS=': ' read -r file _ name; do \
+		go test "./$$(dirname $$file)" -run '^$$' -fuzz "^$$name$$" -fuzztime $(FUZZTIME) || exit; \
+	done
 
 # Needs root. CASES picks some of lab/cases.
 interop:
