@@ -141,14 +141,15 @@ func (l *login) authenticate(in iscsi.Text, out *iscsi.Text) (ready bool, err er
 
 func (l *login) offer() (out iscsi.Text) {
 	digests := map[bool]string{true: "CRC32C", false: "None,CRC32C"}
-	if l.Scheme == "iser" {
+	switch {
+	case l.Scheme == "iser":
 		digests[false] = "None"
 		out.Add("RDMAExtensions", "Yes")
 		out.Add("InitiatorRecvDataSegmentLength", iscsi.LoginSegment)
 		out.Add("TargetRecvDataSegmentLength", iscsi.LoginSegment)
-	} else if l.target == "" {
+	case l.target == "":
 		out.Add("MaxRecvDataSegmentLength", iscsi.MaxSegment)
-	} else {
+	default:
 		out.Add("MaxRecvDataSegmentLength", iscsi.MaxBurst)
 	}
 	out.Add("HeaderDigest", digests[l.headerDigest && l.target != ""])

@@ -37,7 +37,7 @@ func loadSecrets(path string) (s secrets, err error) {
 		}
 		values := assignments(data)
 		if get = func(name string) string { return values[name] }; get("MILLRACE_CHAP_SECRET") == "" {
-			return s, errors.New("secrets_file has no line MILLRACE_CHAP_SECRET=...")
+			return s, errors.New("secrets_file does not set MILLRACE_CHAP_SECRET")
 		}
 	}
 	s.own = iscsi.Credentials{User: get("MILLRACE_CHAP_USER"), Secret: get("MILLRACE_CHAP_SECRET")}

@@ -199,7 +199,9 @@ func TestDiscoveryBracketsIPv6AndContinuesALongList(t *testing.T) {
 		config.Volumes = append(config.Volumes, millrace.Volume{Name: fmt.Sprint("disk", i), Source: "null:1M"})
 	}
 	h := dial(t, testbed.Serve(t, config))
-	h.login(1, "InitiatorName=iqn.2027-01.example:host", "SessionType=Discovery", "MaxRecvDataSegmentLength=512")
+	if status := h.login(1, "InitiatorName=iqn.2027-01.example:host", "SessionType=Discovery", "MaxRecvDataSegmentLength=512"); status != 0 {
+		t.Fatal(status)
+	}
 	var list []byte
 	for tag, ask := uint32(iscsi.NoTag), "SendTargets=All\x00"; tag != iscsi.NoTag || ask != ""; ask = "" {
 		request := h.request(iscsi.OpText, iscsi.FlagFinal)

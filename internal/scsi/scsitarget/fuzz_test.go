@@ -34,8 +34,7 @@ func FuzzParameterLists(f *testing.F) {
 	f.Add([]byte{1: 22, 3: 16, 19: 1, 23: 0})
 	f.Add(append(make([]byte, 4), modePages[1]...))
 	f.Fuzz(func(t *testing.T, list []byte) {
-		checkModeList(list, false, 512)
-		checkModeList(list, true, 512)
+		_, _ = checkModeList(list, false, 512), checkModeList(list, true, 512)
 		extents, _ := parseUnmap(disk, list)
 		segments, _ := parseCopy(list, []*target.Disk{disk})
 		for _, s := range segments {
