@@ -57,7 +57,15 @@ type Request struct {
 	message       [maxMessage]byte
 }
 
-func (c *serverConn) establish() { c.conn.Vector.Post(reactor.Func(c.conn.Established)) }
+// establish lets the connection stay. A software client keeps nudging a peer that it has not heard from, which
+// an idle I/O connection would be, so that is sent an empty WRITE.
+func (c *serverConn) establish() {
+	c.conn.Vector.Post(reactor.Func(func() {
+		if c.conn.Established(); c.conn.Caps.Software && !c.conn.Closing() {
+			c.conn.Write(nil, rdma.Local{}, rdma.Remote{}, nil)
+		}
+	}))
+}
 
 // Received implements engine.Handler.
 func (c *serverConn) Received(m engine.Message) {
