@@ -146,7 +146,7 @@ type bareQueue struct {
 const bareHost, bareSubsystem = "nqn.2027-01.example:bare", "nqn.2027-01.local.millrace:test:disk"
 
 // connectBare also returns the controller's id.
-func connectBare(t *testing.T, server *millrace.Server, controller, id uint16) (bareQueue, uint16) {
+func connectBare(t *testing.T, server *millrace.Server, controller, id uint16, keepAliveMs uint32) (bareQueue, uint16) {
 	u, err := url.Parse(server.URL("nvme+tcp", "disk"))
 	testbed.Must(t, err)
 	conn, err := net.Dial("tcp", u.Host)
@@ -161,6 +161,7 @@ func connectBare(t *testing.T, server *millrace.Server, controller, id uint16) (
 	copy(data.Subsystem[:], bareSubsystem)
 	command.SetDword(10, uint32(id)<<16)
 	command.SetDword(11, nvme.AdminQueueSize-1)
+	command.SetDword(12, keepAliveMs)
 	completion, _ := q.exec(command, nvme.Marshal(&data), 0)
 	if completion.Status != nvme.Success || completion.Result&nvme.ConnectAuthenticate == 0 {
 		t.Fatalf("Connect gave %+v", completion)
@@ -260,10 +261,10 @@ func (q bareQueue) mustEnd() {
 func TestAnUnauthenticatedNVMeQueueCanDoNothing(t *testing.T) {
 	t.Parallel() // it waits for the login timeout
 	server := serveKeyed(t, nvmeSecrets)
-	idleAdmin, _ := connectBare(t, server, nvme.AnyController, 0)
+	idleAdmin, _ := connectBare(t, server, nvme.AnyController, 0, 0)
 	idleAdmin.mustBeLocked()
 
-	admin, controller := connectBare(t, server, nvme.AnyController, 0)
+	admin, controller := connectBare(t, server, nvme.AnyController, 0, 0)
 	testbed.Must(t, admin.authenticate(nvmeKey(1)))
 	enable := nvme.NewCommand(nvme.OpFabrics, nvme.FabricsPropertySet)
 	enable.SetDword(11, nvme.PropertyConfiguration)
@@ -271,10 +272,10 @@ func TestAnUnauthenticatedNVMeQueueCanDoNothing(t *testing.T) {
 	admin.exec(enable, nil, 0)
 
 	// Others ask for the same queue of the same controller, before its host does.
-	idle, _ := connectBare(t, server, controller, 1)
+	idle, _ := connectBare(t, server, controller, 1, 0)
 	idle.mustBeLocked()
-	guesser, _ := connectBare(t, server, controller, 1)
-	owner, _ := connectBare(t, server, controller, 1)
+	guesser, _ := connectBare(t, server, controller, 1, 0)
+	owner, _ := connectBare(t, server, controller, 1, 0)
 	testbed.Must(t, owner.authenticate(nvmeKey(1)))
 	established := time.Now()
 	owner.mustRead()
@@ -290,7 +291,7 @@ func TestAnUnauthenticatedNVMeQueueCanDoNothing(t *testing.T) {
 	}
 	time.Sleep(time.Until(established.Add(engine.HandshakeTimeout)))
 	owner.mustRead()
-	twin, _ := connectBare(t, server, controller, 1)
+	twin, _ := connectBare(t, server, controller, 1, 0)
 	if err := twin.authenticate(nvmeKey(1)); !errors.Is(err, nvme.SequenceError) {
 		t.Fatalf("the queue was taken twice (%v)", err)
 	}
@@ -303,4 +304,12 @@ func TestAnUnauthenticatedNVMeQueueCanDoNothing(t *testing.T) {
 	if completion, _ := owner.exec(nvme.NewCommand(nvme.OpRead, 1), nil, 512); completion.Status.Code() != nvme.AuthRequired {
 		t.Fatalf("then a read gave %+v", completion)
 	}
+}
+
+func TestAnNVMeQueueNeedsKeepAlivesOnlyOnceItHasAuthenticated(t *testing.T) {
+	t.Parallel()
+	admin, _ := connectBare(t, serveKeyed(t, nvmeSecrets), nvme.AnyController, 0, 1)
+	time.Sleep(2 * time.Second) // beyond the server's grace
+	testbed.Must(t, admin.authenticate(nvmeKey(1)))
+	admin.mustEnd()
 }

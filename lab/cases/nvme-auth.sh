@@ -2,7 +2,6 @@
 # packages: nvme-cli
 source /lab/lib/nvme.sh
 soft_rdma siw
-modprobe -a sha256_generic sha512_generic
 HOST_NQN=nqn.2027-01.example:host
 host_key=$(nvme gen-dhchap-key --nqn $HOST_NQN --hmac 2) controller_key=$(nvme gen-dhchap-key) wrong=$(nvme gen-dhchap-key)
 MILLRACE_NVME_HOST_KEY=$host_key MILLRACE_NVME_CONTROLLER_KEY=$controller_key # for the printed line

@@ -125,11 +125,11 @@ func (q *queue) conclude() bool {
 	if !q.auth.done || !q.locked || q.closed {
 		return true
 	}
-	if q.id != 0 {
-		if status, _ := q.join(q.controller, q.id); status != nvme.Success {
-			q.refuse(status)
-			return false
-		}
+	if q.id == 0 {
+		q.controller.keptAlive()
+	} else if status, _ := q.join(q.controller, q.id); status != nvme.Success {
+		q.refuse(status)
+		return false
 	}
 	q.locked = false
 	q.endpoint.Established()

@@ -108,8 +108,10 @@ func (q *queue) connectAdmin(data *nvme.ConnectData, keepAlive time.Duration) (n
 		q.lane.Close()
 		return nvme.ControllerBusy, 0
 	}
-	q.controller, q.locked = ctrl, authenticates(ctrl.secrets())
-	ctrl.keptAlive()
+	// A host sends no keep-alive while it authenticates. The login timeout bounds that.
+	if q.controller, q.locked = ctrl, authenticates(ctrl.secrets()); !q.locked {
+		ctrl.keptAlive()
+	}
 	return nvme.Success, 0
 }
 
