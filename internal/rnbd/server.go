@@ -61,10 +61,11 @@ func Serve(e *engine.Engine, catalog *target.Catalog) (protocol.Server, error) {
 }
 
 // connectLine gives each host and volume a session of its own, since Linux reuses a session by its name alone.
+// Linux applies dest_port only to the paths that follow it.
 func connectLine(scheme string, export *target.Export, address netip.Addr, ports map[string]uint16) string {
 	suffix := strings.NewReplacer(".", "_", ":", "_", "%", "_").Replace(fmt.Sprint(address, "-", ports[scheme], "-", export.Name))
-	return fmt.Sprintf(`echo "sessname=$(uname -n | tr . _)-%s path=ip:%s dest_port=%d device_path=%s%s" > /sys/class/rnbd-client/ctl/map_device`,
-		suffix, address, ports[scheme], export.Name, modeOption(export.Disk(0)))
+	return fmt.Sprintf(`echo "sessname=$(uname -n | tr . _)-%s dest_port=%d path=ip:%s device_path=%s%s" > /sys/class/rnbd-client/ctl/map_device`,
+		suffix, ports[scheme], address, export.Name, modeOption(export.Disk(0)))
 }
 
 func modeOption(disk *target.Disk) string {

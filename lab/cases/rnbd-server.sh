@@ -3,7 +3,7 @@ source /lab/lib/rnbd.sh
 soft_rdma rxe
 second_address
 truncate -s 128M /dev/shm/disk.img
-start_server guest /dev/shm/disk.img other=mem:32M --protocols rnbd --fabric hardware --listen $SECOND
+start_server guest /dev/shm/disk.img other=mem:32M --protocols rnbd --port rnbd=1235 --fabric hardware --listen $SECOND
 disk=$(new_disk eval "$(printed rnbd disk)")
 check_file_system "$disk"
 (($(du -m /dev/shm/disk.img | cut -f1) < 14)) # fstrim has freed fio's 16 MiB
@@ -12,7 +12,7 @@ cmp -i 4096:0 -n 1M "$disk" /dev/zero
 [[ $(<"/sys/block/${disk#/dev/}/queue/fua") == 1 ]]
 passed "the printed line, a file system, fio, fstrim and zeroing"
 
-to="path=ip:$GUEST"
+to="dest_port=1235 path=ip:$GUEST"
 expect_warning 'Opening failed, server responded|map_device: failed, can.t open remote device|IO read request failed: error=-[12] '
 refused 'not permitted' sessname=second $to device_path=disk
 refused 'No such file' sessname=second $to device_path=/dev/shm/disk.img
@@ -35,7 +35,7 @@ fio_verify "$disk" --ioengine=io_uring --hipri --size=4M --bsrange=4k-64k
 unmap_rnbd "$disk"
 passed "poll queues, and fio's hipri"
 
-disk=$(map_rnbd sessname=both path=ip:$GUEST,ip:$GUEST path=ip:$SECOND,ip:$SECOND device_path=disk)
+disk=$(map_rnbd sessname=both dest_port=1235 path=ip:$GUEST,ip:$GUEST path=ip:$SECOND,ip:$SECOND device_path=disk)
 expect_warning 'IO (read|write) request failed: error=-103|Failed IB_WR_LOCAL_INV: WR flushed'
 fio_verify "$disk" --size=8M --bsrange=4k-32k --verify_backlog=64 --time_based --runtime=8 &
 writer=$!
@@ -53,7 +53,7 @@ passed "either path is cut under verified writes"
 sum=$(head -c 8M "$disk" | md5sum)
 expect_warning '<disk@both> Device disconnected|CM event: timewait exit'
 stop_server
-start_server guest /dev/shm/disk.img --protocols rnbd --fabric hardware --listen $SECOND
+start_server guest /dev/shm/disk.img --protocols rnbd --port rnbd=1235 --fabric hardware --listen $SECOND
 for path in /sys/class/rtrs-client/both/paths/*; do eventually put "$path/reconnect" 1 2>/dev/null; done
 eventually grep -qx open "/sys/block/${disk#/dev/}/rnbd/state"
 [[ $(dd if="$disk" bs=1M count=8 iflag=direct status=none | md5sum) == "$sum" ]]
