@@ -1,7 +1,9 @@
 package main
 
 import (
+	"bytes"
 	"context"
+	"crypto/rand"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -66,11 +68,9 @@ func withOption(url, option string) string {
 }
 
 func noise(size int) []byte {
-	data := make([]byte, size)
-	for i := range data {
-		data[i] = byte(i*i>>3) | 1
-	}
-	return data
+	pattern := make([]byte, 1<<16+1)
+	_, _ = rand.Read(pattern) // never fails
+	return bytes.Repeat(pattern, size/len(pattern)+1)[:size]
 }
 
 func fill(url string) error {

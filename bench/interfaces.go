@@ -30,7 +30,7 @@ func registerInterfaces(subject string, t target) {
 	}
 	for name, size := range map[string]int{"small": 70_001, "large": 200<<20 + 512} {
 		register(comparison{name: subject + "/cp-" + name, title: fmt.Sprintf("millrace cp of %d bytes to a volume", size), unit: milliseconds, lower: true,
-			ours:  copier(t.server, size, func(source string) []string { return []string{"millrace", "cp", "--force", source, t.url()} }),
+			ours:  copyTo(t, size),
 			peers: []contender{copier(t.server, size, func(source string) []string { return []string{"cp", source, source + ".copy"} }).called("cp within tmpfs")}})
 	}
 }
@@ -67,6 +67,10 @@ func readers(t target, callers, size int) contender {
 			return figures{perSecond: float64(calls.Load()) / time.Since(start).Seconds()}, errors.Join(failures...)
 		})
 	}}, size)
+}
+
+func copyTo(t target, size int) contender {
+	return copier(t.server, size, func(source string) []string { return []string{"millrace", "cp", "--force", source, t.url()} })
 }
 
 func copier(s *server, size int, command func(source string) []string) contender {

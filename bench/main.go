@@ -88,6 +88,7 @@ func compareAll() error {
 	var rows []row
 	var failures error
 	fmt.Print(tableHeader)
+	slices.SortStableFunc(comparisons, func(a, b comparison) int { return strings.Compare(a.name, b.name) })
 	for _, c := range comparisons {
 		if !pattern.MatchString(c.name) {
 			continue
