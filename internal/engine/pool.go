@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"errors"
 	"math/bits"
 	"slices"
 	"time"
@@ -19,6 +20,8 @@ const (
 	sizeClasses    = 9
 	trimInterval   = 5 * time.Second
 	growthBackoff  = time.Second
+	// hoardTimeout is how long a connection may sit on buffers while others wait for them.
+	hoardTimeout = 15 * time.Second
 )
 
 // slab is MaxBuffer bytes, cut into buffers of one size. An unused slab can be cut anew.
@@ -50,6 +53,8 @@ type pool struct {
 	growing bool
 	retryAt time.Duration // after a failed registration
 	trim    reactor.Timer
+	evict   reactor.Timer
+	used    int // bytes
 }
 
 func newPool(v *Vector, realm *Realm, domain rdma.Domain) *pool {
@@ -69,7 +74,7 @@ func (p *pool) take(size int, beyondLimit bool) (buffer, bool) {
 	p.classes[class] = free[:len(free)-1]
 	b.slab.used++
 	b.slab.recent = true
-	p.vector.counters.BufferBytes += 1 << (class + minBufferShift)
+	p.account(1 << (class + minBufferShift))
 	return b, true
 }
 
@@ -77,8 +82,13 @@ func (p *pool) put(b buffer) {
 	class := b.slab.class
 	b.slab.used--
 	p.classes[class] = append(p.classes[class], b)
-	p.vector.counters.BufferBytes -= 1 << (class + minBufferShift)
+	p.account(-1 << (class + minBufferShift))
 	p.scheduleFeed()
+}
+
+func (p *pool) account(bytes int) {
+	p.used += bytes
+	p.vector.counters.BufferBytes += bytes
 }
 
 func (p *pool) refill(class int, beyondLimit bool) bool {
@@ -202,7 +212,27 @@ func (f *feeder) Run() {
 		share.starved = false
 		share.joinQueue()
 	}
-	p.feeding = false
+	if p.feeding = false; p.starved.Len() > 0 && !p.evict.Running() {
+		p.vector.StartTimer(&p.evict, hoardTimeout/8, (*evictor)(p))
+	}
+}
+
+var errHoarding = errors.New("its commands made no progress while others waited for their buffers")
+
+// evictor frees the buffers of peers that neither send the data that they announced nor take their replies.
+type evictor pool
+
+func (e *evictor) Run() {
+	p := (*pool)(e)
+	if p.starved.Len() == 0 {
+		return
+	}
+	for endpoint := range p.vector.endpoints {
+		if s := &endpoint.Share; s.pool == p && s.held > 0 && p.vector.Now()-s.moved > hoardTimeout {
+			endpoint.Close(errHoarding)
+		}
+	}
+	p.scheduleFeed()
 }
 
 // trimmer returns the memory of a past burst to the system.

@@ -2,13 +2,18 @@ package engine
 
 import (
 	"net"
+	"time"
 
 	"github.com/millrace-storage/millrace/internal/fifo"
 	"github.com/millrace-storage/millrace/internal/rdma"
 )
 
-// shareLimit caps the buffer bytes of one connection, so that a slow peer cannot drain its pool.
-const shareLimit = 4 * MaxBuffer
+// These cap the buffer bytes of one connection, so that slow peers cannot drain their pool. The lower one
+// holds once half of the pool is in use. Any connection may have one buffer.
+const (
+	shareLimit        = 4 * MaxBuffer
+	crowdedShareLimit = MaxBuffer / 4
+)
 
 // Completer learns the outcome of something asynchronous, on the loop.
 type Completer interface{ Finished(err error) }
@@ -35,6 +40,7 @@ type Share struct {
 	endpoint *Endpoint
 	pool     *pool
 	held     int
+	moved    time.Duration // when held last changed
 	waiting  fifo.Queue[*Buffer]
 	starved  bool // it is in the pool's queue
 	closed   bool
@@ -44,7 +50,7 @@ type Share struct {
 // waits for a buffer, in order, and waiter is told later: with an error if the connection ended first.
 func (s *Share) Claim(b *Buffer, size int, waiter Completer) bool {
 	b.size = size
-	if s.waiting.Len() == 0 && s.pool.starved.Len() == 0 && s.held+size <= shareLimit && !s.closed && s.grant(b) {
+	if s.waiting.Len() == 0 && s.pool.starved.Len() == 0 && s.hasRoom(size) && !s.closed && s.grant(b) {
 		return true
 	}
 	b.waiter = waiter
@@ -57,12 +63,18 @@ func (s *Share) Claim(b *Buffer, size int, waiter Completer) bool {
 	return false
 }
 
+func (s *Share) hasRoom(size int) bool {
+	wanted := s.held + size
+	return wanted <= crowdedShareLimit || s.held == 0 || wanted <= shareLimit && s.pool.used <= s.pool.vector.engine.config.BufferLimit/2
+}
+
 func (s *Share) grant(b *Buffer) bool {
 	if !b.takeFrom(s.pool, false) {
 		return false
 	}
 	b.share = s
 	s.held += b.size
+	s.moved = s.pool.vector.Now()
 	s.endpoint.references++
 	return true
 }
@@ -76,7 +88,7 @@ func (b *Buffer) takeFrom(p *pool, beyondLimit bool) (ok bool) {
 }
 
 func (s *Share) mayGrant() bool {
-	return !s.closed && s.waiting.Len() > 0 && s.held+(*s.waiting.At(0)).size <= shareLimit
+	return !s.closed && s.waiting.Len() > 0 && s.hasRoom((*s.waiting.At(0)).size)
 }
 
 func (s *Share) grantNext() bool {
@@ -123,6 +135,7 @@ func (b *Buffer) Release() {
 	s := b.share
 	if s != nil {
 		s.held -= b.size
+		s.moved = s.pool.vector.Now()
 		s.joinQueue()
 	}
 	b.pool.put(b.buffer)
