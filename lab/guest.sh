@@ -35,9 +35,10 @@ on() { if [[ $1 == host ]]; then on_host "${*:2}"; else (cd /lab && bash -c "${*
 # start_server host|guest ARGUMENTS...: runs millrace serve on that side's address, for both sides.
 start_server() {
   server_side=$1
-  local address=$GUEST && [[ $1 == guest ]] || address=$HOST
+  local address=$HOST state=state
+  [[ $1 == host ]] || address=$GUEST state=/tmp/state # the shared folder cannot hold a socket
   : >/lab/serve.out
-  on "$1" "(millrace serve --listen $address --allow 192.0.2.0/24 --state-dir state ${*:2} >>serve.out 2>>serve.log &
+  on "$1" "(millrace serve --listen $address --allow 192.0.2.0/24 --state-dir $state ${*:2} >>serve.out 2>>serve.log &
     echo \$! >serve.pid; wait \$!; echo \$? >serve.status) >/dev/null 2>&1 & rm -f serve.status"
   eventually grep -q :// /lab/serve.out || { cat /lab/serve.log >&2 && return 1; }
   sleep 0.2

@@ -52,11 +52,17 @@ type Conn struct {
 	setup    chan struct{} // closed once the handshake no longer uses link
 
 	sendDepth  int
-	posted     fifo.Queue[Completer] // one per occupied slot of the send queue; often nil
-	retired    int                   // the sequence number of the first of posted
+	posted     fifo.Queue[postedSend] // one per occupied slot of the send queue
+	retired    int                    // the sequence number of the first of posted
+	covered    int                    // how many of posted a completion has covered
 	unsignaled int
 	backlog    fifo.Queue[deferredSend]
 	request    rdma.Send
+}
+
+type postedSend struct {
+	done    Completer // often nil
+	reading bool      // a READ whose own completion has not come
 }
 
 type deferredSend struct {
@@ -138,7 +144,7 @@ func (c *Conn) postNow(s *rdma.Send, done Completer) {
 		c.unsignaled = 0
 	}
 	s.ID = idSend | c.id | uint64(c.retired+c.posted.Len())&idNumberMask
-	c.posted.Push(done)
+	c.posted.Push(postedSend{done, s.Op == rdma.OpRead})
 	c.qp.PostSend(s)
 }
 
@@ -147,9 +153,13 @@ func (c *Conn) sent(status rdma.Status, sequence int) {
 		c.fail(status)
 		return
 	}
-	for n := (sequence-c.retired)&idNumberMask + 1; n > 0 && c.posted.Len() > 0; n-- {
+	if index := (sequence - c.retired) & idNumberMask; index < c.posted.Len() {
+		c.posted.At(index).reading, c.covered = false, max(c.covered, index+1)
+	}
+	for c.covered > 0 && !c.posted.At(0).reading {
 		c.retired++
-		if done := c.posted.Pop(); done != nil {
+		c.covered--
+		if done := c.posted.Pop().done; done != nil {
 			done.Finished(nil)
 		}
 	}
@@ -225,7 +235,7 @@ func (c *Conn) failPosts() {
 	for c.posted.Len()+c.backlog.Len() > 0 {
 		var done Completer
 		if c.posted.Len() > 0 {
-			done = c.posted.Pop()
+			done = c.posted.Pop().done
 		} else {
 			done = c.backlog.Pop().done
 		}

@@ -297,3 +297,33 @@ func TestAShortageOfBuffersIsAWait(t *testing.T) {
 		t.Fatalf("%+v", s)
 	}
 }
+
+// Linux's siw does this: the completion of a send comes before that of the READ posted ahead of it.
+func TestALaterCompletionDoesNotFinishARead(t *testing.T) {
+	r := newRig(t, engine.Config{Vectors: 1})
+	v, qp := r.client.Vectors()[0], &scriptedQP{}
+	p, err := r.dialLimited(v, limitedLink{maxCQ: 4096, script: qp}, 16)
+	testbed.Must(t, err)
+	var finished []string
+	note := func(what string) engine.Completer {
+		return engine.CompleterFunc(func(error) { finished = append(finished, what) })
+	}
+	v.Call(func() {
+		p.conn.Fetch(rdma.Local{Bytes: make([]byte, 8)}, []rdma.Remote{{Length: 8}}, note("read"))
+		p.conn.Send(nil, rdma.Local{}, note("send"))
+	})
+	for _, step := range []struct {
+		complete int
+		want     string
+	}{{1, "[]"}, {0, "[read send]"}} {
+		v.Call(func() { qp.ready = append(qp.ready, rdma.Completion{ID: qp.posted[step.complete]}) })
+		var got string
+		testbed.Eventually(t, "it is polled", func() (polled bool) {
+			v.Call(func() { polled, got = len(qp.ready) == 0, fmt.Sprint(finished) })
+			return polled
+		})
+		if got != step.want {
+			t.Fatalf("finished %s, want %s", got, step.want)
+		}
+	}
+}

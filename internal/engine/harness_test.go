@@ -16,6 +16,7 @@ import (
 	"github.com/millrace-storage/millrace/internal/rdma"
 	"github.com/millrace-storage/millrace/internal/rdma/ibverbs"
 	"github.com/millrace-storage/millrace/internal/rdma/iwarp"
+	"github.com/millrace-storage/millrace/internal/reactor"
 	"github.com/millrace-storage/millrace/internal/testbed"
 )
 
@@ -133,14 +134,16 @@ type limitedLink struct {
 	rdma.Link
 	maxCQ  int
 	failQP bool
+	script *scriptedQP
 }
 
 type limitedDevice struct {
 	rdma.Device
-	maxCQ int
+	maxCQ  int
+	script *scriptedQP
 }
 
-func (l limitedLink) Device() rdma.Device { return limitedDevice{l.Link.Device(), l.maxCQ} }
+func (l limitedLink) Device() rdma.Device { return limitedDevice{l.Link.Device(), l.maxCQ, l.script} }
 
 var errNoQP = errors.New("no QP")
 
@@ -148,7 +151,41 @@ func (l limitedLink) NewQP(config rdma.QPConfig) (rdma.QP, error) {
 	if l.failQP {
 		return nil, errNoQP
 	}
-	return l.Link.NewQP(config)
+	if l.script == nil {
+		return l.Link.NewQP(config)
+	}
+	var err error
+	config.CQ = config.CQ.(scriptedCQ).CQ
+	l.script.QP, err = l.Link.NewQP(config)
+	return l.script, err
+}
+
+// scriptedQP swallows sends, and lets a test complete them in any order.
+type scriptedQP struct {
+	rdma.QP
+	posted []uint64
+	ready  []rdma.Completion
+}
+
+func (q *scriptedQP) PostSend(s *rdma.Send) { q.posted = append(q.posted, s.ID) }
+
+type scriptedCQ struct {
+	rdma.CQ
+	script *scriptedQP
+}
+
+func (c scriptedCQ) Poll(into []rdma.Completion) int {
+	n := copy(into, c.script.ready)
+	c.script.ready = c.script.ready[n:]
+	return n + c.CQ.Poll(into[n:])
+}
+
+func (d limitedDevice) NewCQ(loop *reactor.Loop, vector, entries int, poll func()) (rdma.CQ, error) {
+	cq, err := d.Device.NewCQ(loop, vector, entries, poll)
+	if d.script != nil {
+		cq = scriptedCQ{cq, d.script}
+	}
+	return cq, err
 }
 
 func (d limitedDevice) Caps() rdma.Caps {

@@ -166,7 +166,7 @@ const (
 type Send struct {
 	ID        uint64
 	Op        Op
-	Signaled  bool // READs must be. A completion covers all earlier requests.
+	Signaled  bool // READs must be. A completion covers all earlier requests but READs, which siw lets it pass.
 	Immediate uint32
 	Inline    []byte // copied during the post
 	// InlineLast makes the Inline of a WRITE follow its Data.
@@ -255,7 +255,7 @@ type QP interface {
 	Number() uint32
 	Receiver
 	// PostSend queues a request, which leaves when the running handler returns. It does not keep s. A READ
-	// beyond the agreed depth waits, and other requests may pass it, but completions stay in order.
+	// beyond the agreed depth waits, and other requests may pass it.
 	PostSend(s *Send)
 	// Congested reports that lending memory would end in a copy, or in a checksum that reads it.
 	Congested() bool
