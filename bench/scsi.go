@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os/exec"
 	"strconv"
+	"time"
 )
 
 const peerIQN = "iqn.2016-06.io.spdk:disk"
@@ -77,7 +78,15 @@ func spdkISCSI() (targets []target) {
 			}),
 		}}
 	}) {
-		targets = append(targets, target{s, "iscsi://%s/" + peerIQN})
+		t := target{s, "iscsi://%s/" + peerIQN}
+		s.prepare = func(*server) error { // the portal opens before the target exists
+			for deadline := time.Now().Add(startTimeout); ; time.Sleep(10 * time.Millisecond) {
+				if err := fill(t.url()); err == nil || time.Now().After(deadline) {
+					return err
+				}
+			}
+		}
+		targets = append(targets, t)
 	}
 	return targets
 }
