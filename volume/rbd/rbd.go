@@ -89,7 +89,7 @@ func Open(name string, options Options) (*Image, error) {
 		}
 		return m, nil
 	case <-time.After(openTimeout):
-		go func() { <-opened; _ = m.Close() }()
+		go func() { _, _ = <-opened, m.Close() }()
 		return nil, fmt.Errorf("rbd:%s: the cluster did not answer in %v: check it with ceph status", name, openTimeout)
 	}
 }
