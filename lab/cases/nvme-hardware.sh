@@ -34,6 +34,7 @@ chmod 666 /dev/infiniband/*
 demonstration=(millrace serve mem:64M --protocols nvme --listen $GUEST --allow $GUEST --fabric hardware --run
   "millrace bench nvme+rdma://$GUEST/mem --rw randwrite --bs 1M --depth 16 --verify --force --time 1s")
 as_user 16384 "${demonstration[@]}" >/dev/null
+expect_warning "rxe_reg_user_mr: returned err = -12"
 fails as_user 256 "${demonstration[@]}" >/lab/refusal 2>&1
 grep -q 'more locked memory, and the limit is 256 KiB.*ulimit -l' /lab/refusal
 passed "an ordinary user: both ends fit in 8 MiB of locked memory each, and a tiny limit is named"
