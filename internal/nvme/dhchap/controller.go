@@ -8,8 +8,9 @@ import (
 	"slices"
 )
 
-// preferredGroups puts 128-bit strength first, and the null group last.
-var preferredGroups = []uint8{2, 3, 1, 4, 5, nullGroup}
+// preferredGroups puts the cheapest first, since a host pays for it on every queue, and the null group last.
+// The exchange only hinders guessing at a key that is already random; it keys no encryption.
+var preferredGroups = []uint8{1, 2, 3, 4, 5, nullGroup}
 
 // Controller is a controller's side of the exchanges on one queue. The zero value awaits the first.
 type Controller struct {
