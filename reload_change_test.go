@@ -123,7 +123,7 @@ func TestReloadRevokesOnlyWhomItShould(t *testing.T) {
 	t.Parallel()
 	const kept, revoked = "nqn.2027-01.example:kept", "nqn.2027-01.example:revoked"
 	r := serveReloadable(t, millrace.Config{Volumes: []millrace.Volume{{Source: "mem:1M", Allow: []string{kept, revoked}}}})
-	device := r.open("mem", "?hostnqn="+kept)
+	r.open("mem", "?hostnqn="+kept)
 	before := r.sessions("mem")
 	r.open("mem", "?hostnqn="+revoked)
 	r.config.Volumes[0].Allow[1] = "nqn.2027-01.example:another" // in place: the server must have its own copy
@@ -132,18 +132,44 @@ func TestReloadRevokesOnlyWhomItShould(t *testing.T) {
 		t.Fatalf("sessions: got %v, want %v", now, before)
 	}
 
-	r.config.Volumes[0].Secrets.NVMeHostKey = "DHHC-1:00:AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAACtVQoZ:"
-	r.reload("mem access changed")
-	_, err := device.ReadAt(make([]byte, 512), 0)
-	if now := r.sessions("mem"); err != nil || !slices.Equal(now, before) {
-		t.Fatalf("a new secret disturbed a host: %v, sessions %v", err, now)
-	}
-
 	r.config.Allow, r.config.Volumes[0].Allow = []string{"192.0.2.1"}, nil
 	r.reload("mem access changed")
 	if now := r.sessions("mem"); len(now) > 0 {
 		t.Fatalf("sessions %v outlived their address rule", now)
 	}
+}
+
+func TestReloadOfASecretDisconnectsNobody(t *testing.T) {
+	t.Parallel()
+	const first, second = "DHHC-1:00:AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAACtVQoZ:", "DHHC-1:01:AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAACtVQoZ:"
+	r := serveReloadable(t, millrace.Config{Volumes: []millrace.Volume{{Source: "mem:1M", Secrets: millrace.Secrets{NVMeHostKey: first}}}})
+	withKey := func(key string) string {
+		path := filepath.Join(t.TempDir(), "key")
+		testbed.Must(t, os.WriteFile(path, []byte(key), 0o600))
+		return "?host_key_file=" + path
+	}
+	device := r.open("mem", withKey(first))
+	before := r.sessions("mem")
+	r.config.Volumes[0].Secrets.NVMeHostKey = second
+	r.reload("mem access changed")
+	_, err := device.ReadAt(make([]byte, 512), 0)
+	if now := r.sessions("mem"); err != nil || !slices.Equal(now, before) {
+		t.Fatalf("a new secret disturbed a host: %v, sessions %v", err, now)
+	}
+	if stale, err := millrace.Open(t.Context(), r.URL("nvme+tcp", "mem")+withKey(first)); err == nil {
+		t.Error("the old secret still gets in", stale.Close())
+	}
+	r.open("mem", withKey(second))
+}
+
+func TestReloadFindsAccentsInEitherEncoding(t *testing.T) {
+	t.Parallel()
+	dir := t.TempDir()
+	sparseImage(t, dir+"/caf\u00e9 1.img", 1<<20)
+	sparseImage(t, dir+"/cafe\u0301 2.img", 1<<20)
+	r := serveReloadable(t, millrace.Config{})
+	r.config.Volumes = []millrace.Volume{{Name: "a", Source: dir + "/cafe\u0301 1.img"}, {Name: "b", Source: dir + "/caf\u00e9 2.img"}}
+	r.reload("a added", "b added")
 }
 
 func TestReloadIsRefusedWhole(t *testing.T) {

@@ -8,6 +8,7 @@ import (
 	"regexp"
 	"strings"
 
+	"github.com/millrace-storage/millrace/internal/spelling"
 	"github.com/millrace-storage/millrace/internal/units"
 	"github.com/millrace-storage/millrace/volume"
 	"github.com/millrace-storage/millrace/volume/file"
@@ -162,10 +163,11 @@ func (v *Volume) folder() string {
 	if !IsPath(v.Source) {
 		return ""
 	}
-	if info, err := os.Stat(v.Source); err != nil || !info.IsDir() {
+	path := spelling.Existing(v.Source)
+	if info, err := os.Stat(path); err != nil || !info.IsDir() {
 		return ""
 	}
-	path, _ := filepath.Abs(v.Source) // Stat has found the working folder
+	path, _ = filepath.Abs(path) // Stat has found the working folder
 	return path
 }
 
@@ -173,5 +175,5 @@ func (v *Volume) open() (storage, error) {
 	if kind, rest := splitSource(v.Source); kind != "" {
 		return sources[kind](rest, v)
 	}
-	return file.Open(v.Source, file.Options{ReadOnly: v.ReadOnly, Direct: v.Direct})
+	return file.Open(spelling.Existing(v.Source), file.Options{ReadOnly: v.ReadOnly, Direct: v.Direct})
 }

@@ -2,6 +2,7 @@
 package configfile
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"io"
@@ -9,6 +10,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"unicode/utf8"
 
 	"github.com/pelletier/go-toml/v2"
 	"golang.org/x/text/encoding/unicode"
@@ -80,7 +82,7 @@ func Parse(path string, data []byte, flags Flags) (*Settings, error) {
 	}
 	document := Table{}
 	if err := toml.Unmarshal(data, &document); err != nil {
-		return nil, syntaxError(path, err)
+		return nil, syntaxError(path, data, err)
 	}
 	if path != "" && len(document) == 0 { // as it is while an editor saves it
 		return nil, fmt.Errorf("%s has no settings: to serve nothing, write version = %d in it", path, Version)
@@ -93,16 +95,22 @@ func Parse(path string, data []byte, flags Flags) (*Settings, error) {
 	return s, nil
 }
 
-func syntaxError(path string, err error) error {
+func syntaxError(path string, data []byte, err error) error {
 	cause := strings.TrimPrefix(err.Error(), "toml: ")
-	if strings.Contains(cause, "UTF-8") {
-		cause += ": save the file as UTF-8"
+	positioned, ok := errors.AsType[*toml.DecodeError](err)
+	if !ok {
+		return fmt.Errorf("%s: not valid TOML: %s", path, cause)
 	}
-	if positioned, ok := errors.AsType[*toml.DecodeError](err); ok {
-		line, _ := positioned.Position()
-		return fmt.Errorf("%s:%d: not valid TOML: %s", path, line, cause)
+	line, column := positioned.Position()
+	if !utf8.Valid(data) {
+		cause = "save the file as UTF-8"
+	} else if all := bytes.Split(data, []byte("\n")); line <= len(all) && column <= len(all[line-1]) {
+		// The parser would name the first byte of a curly quote or a no-break space.
+		if r, size := utf8.DecodeRune(all[line-1][column-1:]); size > 1 {
+			cause = fmt.Sprintf("%U at column %d is not a plain space, quote or letter: type it again", r, column)
+		}
 	}
-	return fmt.Errorf("%s: not valid TOML: %s", path, cause)
+	return fmt.Errorf("%s:%d: not valid TOML: %s", path, line, cause)
 }
 
 // overlay puts the flags' values into the document, and marks them as coming from no line.

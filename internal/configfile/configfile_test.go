@@ -50,6 +50,8 @@ func TestErrorsNameTheLineAndTheCause(t *testing.T) {
 		"version = 2\nnew_key = 1":                                 "f:1: this release reads only version = 1",
 		"\nname = \"nas":                                           "f:2: not valid TOML",
 		"name = 'caf\xe9'":                                         "save the file as UTF-8",
+		"name =\u00a0'a'":                                          "f:1: not valid TOML: U+00A0 at column 7",
+		"\nname = “a”":                                             "f:2: not valid TOML: U+201C",
 		"name = 'a'\nname = 'b'":                                   "f:2: not valid TOML",
 		"\n\nlisen = ['eth0']":                                     `f:3: unknown key "lisen"`,
 		"allow = [\n'any',\n'10.0.0',\n]":                          `f:3: cannot allow "10.0.0"`,

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/millrace-storage/millrace/internal/engine"
+	"github.com/millrace-storage/millrace/internal/spelling"
 	"github.com/millrace-storage/millrace/internal/ublk"
 	"github.com/millrace-storage/millrace/internal/uring"
 )
@@ -178,7 +179,7 @@ func Source(path string, readOnly bool) Finding {
 	if readOnly {
 		mode = unix.R_OK
 	}
-	switch err := unix.Access(path, mode); {
+	switch err := unix.Access(spelling.Existing(path), mode); {
 	case errors.Is(err, unix.ENOENT):
 		return Finding{"source", Problem, fmt.Sprintf("%s: %v", path, err), "check the name, or create it"}
 	case err != nil:
