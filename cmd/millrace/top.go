@@ -134,15 +134,14 @@ func (m *top) lines() []string {
 		}
 		volumes = append(volumes, activity{[]string{v.Name, size, strconv.Itoa(len(v.Hosts))}, since(oldVolumes[v.Name], v.Counters)})
 		for _, h := range v.Hosts {
-			who := h.Address.String()
-			if m.width == 0 || m.width >= 120 {
-				who = strings.TrimSpace(who + " " + h.Name)
-			}
-			hosts = append(hosts, activity{[]string{who, v.Name, h.Protocol}, since(oldHosts[h.Session], h.Counters)})
+			cells := []string{h.Address.String(), h.Name, v.Name, h.Protocol}
+			hosts = append(hosts, activity{m.unlessNarrow(cells, 1), since(oldHosts[h.Session], h.Counters)})
 		}
 	}
 	tables := []*table{
-		m.rateTable(volumes, "VOLUME", ">SIZE", ">HOSTS"), m.rateTable(hosts, "HOST", "VOLUME", "PROTOCOL"), vectorTable(&m.before, &m.now),
+		m.rateTable(volumes, "VOLUME", ">SIZE", ">HOSTS"),
+		m.rateTable(hosts, m.unlessNarrow([]string{"HOST", "NAME", "VOLUME", "PROTOCOL"}, 1)...),
+		vectorTable(&m.before, &m.now),
 	}
 	lines := heading(&m.now)
 	height := rowsEach(tables, m.height-len(lines))
@@ -153,6 +152,14 @@ func (m *top) lines() []string {
 		lines = append(lines, t.lines(m.width, height)...)
 	}
 	return lines
+}
+
+// unlessNarrow drops a column if the terminal has little room.
+func (m *top) unlessNarrow(cells []string, column int) []string {
+	if m.width > 0 && m.width < 120 {
+		return slices.Delete(cells, column, column+1)
+	}
+	return cells
 }
 
 // rowsEach returns the most rows that any one table may have, if all are to fit in space lines.
