@@ -4,6 +4,7 @@ source /lab/lib/rates.sh
 soft_rdma rxe
 start_iscsid
 for name in disk srpt isert; do head -c 16M /dev/zero | tr '\0' x >/dev/shm/$name.img; done
+expect_warning 'MODE SENSE: unimplemented page' # Linux's target, about a page that Linux's disk driver asks for
 half=$(serve_srpt /dev/shm/srpt.img)
 serve_isert /dev/shm/isert.img
 start_server guest /dev/shm/disk.img --protocols srp,iscsi --port srp=5556 --port iscsi=3261
