@@ -5,12 +5,12 @@ start_map() {
   : >/lab/map.out
   millrace map "$@" >/lab/map.out 2>>/lab/map.log &
   mapper=$!
-  eventually grep -q /dev/ /lab/map.out || { cat /lab/map.log >&2 && return 1; }
+  eventually grep -q /dev/ /lab/map.out || { cat /lab/map.log >&2; return 1; }
   disk=$(</lab/map.out)
 }
 
 stop_map() {
-  kill $mapper && wait $mapper
+  kill $mapper; wait $mapper
   [[ ! -e $disk ]]
   eventually test ! -e "${disk/ublkb/ublkc}"
 }
@@ -39,13 +39,13 @@ wait $writer
 grep -q 'path connected' /lab/map.log
 passed "a server restart under verified writes"
 
-mkfs.ext4 -qF "$disk" && mount "$disk" /mnt/disk
+mkfs.ext4 -qF "$disk"; mount "$disk" /mnt/disk
 cp -r /usr/share/common-licenses /mnt/disk/
-expect_warning 'ublkb[0-9]' && expect_warning 'JBD2|Aborting journal'
+expect_warning 'ublkb[0-9]'; expect_warning 'JBD2|Aborting journal'
 stop_map
 umount /mnt/disk
 start_map "sessname=lab path=ip:$GUEST,ip:$HOST device_path=disk dest_port=1234 nr_poll_queues=1"
-mount "$disk" /mnt/disk && diff -r /usr/share/common-licenses /mnt/disk/common-licenses && umount /mnt/disk
+mount "$disk" /mnt/disk; diff -r /usr/share/common-licenses /mnt/disk/common-licenses; umount /mnt/disk
 fio_verify "$disk" --size=4M
 stop_map
 passed "stopping under a mount loses nothing; Linux's map string, with a poll queue"

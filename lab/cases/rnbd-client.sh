@@ -18,9 +18,9 @@ for mode in Y N; do
   millrace bench "$url&source=$GUEST&path=$SECOND,$SECOND&sessname=both" --rw randrw --verify --force --time 6s >/lab/bench.log 2>&1 &
   eventually test -e "/sys/class/rtrs-server/both/paths/ip:$SECOND@ip:$SECOND"
   for address in $GUEST $SECOND; do
-    sleep 1.5 && put "/sys/class/rtrs-server/both/paths/ip:$address@ip:$address/disconnect" 1
+    sleep 1.5; put "/sys/class/rtrs-server/both/paths/ip:$address@ip:$address/disconnect" 1
   done
-  wait $! || { cat /lab/bench.log >&2 && false; }
+  wait $! || { cat /lab/bench.log >&2; false; }
   (($(grep -c 'path lost' /lab/bench.log) == 2))
   passed "either path is cut under verified writes"
 done
@@ -31,7 +31,7 @@ eventually compgen -G '/sys/class/rnbd-server/ctl/devices/*/sessions/*' >/dev/nu
 fails millrace info "$url" 2>/lab/refusal
 grep -q 'already has a writer' /lab/refusal
 millrace info "$url&access_mode=ro&nr_poll_queues=-1" --json | grep '"nr_poll_queues": 2' >/dev/null
-kill $! && { wait $! || true; }
+kill $!; { wait $! || true; }
 fails millrace info "rnbd://$GUEST/dev/none?fabric=hardware" 2>/lab/refusal
 grep -q 'no such volume' /lab/refusal
 passed "a second writer, a reader, and a missing device"

@@ -21,7 +21,7 @@ successor=$(map_rnbd sessname=second $to device_path=disk access_mode=migration)
 refused 'not permitted' sessname=third $to device_path=disk access_mode=migration
 cmp -n 8M "$reader" /dev/shm/disk.img
 shared=$(map_rnbd sessname=second $to device_path=other)
-unmap_rnbd "$successor" && unmap_rnbd "$reader" && unmap_rnbd "$disk"
+unmap_rnbd "$successor"; unmap_rnbd "$reader"; unmap_rnbd "$disk"
 fio_verify "$shared" --size=4M
 unmap_rnbd "$shared"
 passed "access modes, and two devices in one session"
@@ -41,10 +41,10 @@ fio_verify "$disk" --size=8M --bsrange=4k-32k --verify_backlog=64 --time_based -
 writer=$!
 sleep 2
 for path in /sys/class/rtrs-client/both/paths/*; do
-  sleep 1 && kill -STOP "$(</lab/serve.pid)" && sleep 0.2 # so that requests are in flight
+  sleep 1; kill -STOP "$(</lab/serve.pid)"; sleep 0.2 # so that requests are in flight
   put "$path/disconnect" 1 &
-  sleep 0.3 && kill -CONT "$(</lab/serve.pid)" && wait $!
-  sleep 0.5 && put "$path/reconnect" 1
+  sleep 0.3; kill -CONT "$(</lab/serve.pid)"; wait $!
+  sleep 0.5; put "$path/reconnect" 1
 done
 wait $writer
 (($(awk '{ failovers += $6 } END { print failovers }' /sys/class/rtrs-client/both/paths/*/stats/rdma) > 0))
@@ -68,5 +68,5 @@ chmod a+rw /dev/infiniband/*
     --listen $GUEST --listen $SECOND --allow 192.0.2.0/24 --state-dir /dev/shm/state \
     --run "millrace bench 'rnbd://$GUEST/mem?path=$SECOND' --rw randrw --verify --force --depth 128 --time 1s" >/lab/bench.log
 )
-grep -q 'on RDMA card' /lab/bench.log && grep -qx verified /lab/bench.log
+grep -q 'on RDMA card' /lab/bench.log; grep -qx verified /lab/bench.log
 passed "our two ends on two paths, unprivileged, with 8 MiB of locked memory"

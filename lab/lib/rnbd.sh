@@ -15,8 +15,8 @@ unmap_rnbd() { put "/sys/block/${1#/dev/}/rnbd/unmap_device" normal; }
 # serve_rnbd [MODULE OPTION...]: starts Linux's server, in place of an earlier one.
 serve_rnbd() {
   modprobe -r rnbd-server rtrs-server
-  modprobe rtrs-server "$@" && modprobe rnbd-server
+  modprobe rtrs-server "$@"; modprobe rnbd-server
 }
 
 # second_address: gives the guest one more address on the same device, $SECOND.
-second_address() { SECOND=192.0.2.3 && ip addr add $SECOND/24 dev eth0; }
+second_address() { SECOND=192.0.2.3; ip addr add $SECOND/24 dev eth0; }
