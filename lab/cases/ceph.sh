@@ -21,7 +21,7 @@ is_writing() { eventually writes_rise $1 "$(writes_through $1)"; }
 # connect_both IMAGE: gateway 0 over TCP and gateway 1 over RDMA, as one disk under verified I/O.
 connect_both() {
   local join="nvme connect -a $HOST -n nqn.2027-01.local.millrace:cluster:$1 --reconnect-delay 1 --keep-alive-tmo 3"
-  start_gateway 0 rbd:rbd/$1 && start_gateway 1 rbd:rbd/$1
+  start_gateway 0 rbd:rbd/$1; start_gateway 1 rbd:rbd/$1
   disk=$(new_disk $join -t tcp -s 4420)
   $join -t rdma -s 4421
   two_paths() { (($(compgen -G '/sys/class/nvme/nvme*/nvme*c*n1' | wc -l) == 2)); }
@@ -33,11 +33,11 @@ connect_both() {
 }
 
 finish() {
-  touch /tmp/enough && wait $load
+  touch /tmp/enough; wait $load
   local sum=$(dd if="$disk" bs=1M iflag=direct status=none | sha256sum)
   disconnect_nvme
   [[ $(with_ceph "rbd export --no-progress rbd/$1 - | sha256sum") == "$sum" ]]
-  signal_gateway 0 TERM && signal_gateway 1 TERM
+  signal_gateway 0 TERM; signal_gateway 1 TERM
 }
 
 with_ceph 'rbd create --size 16M --image-feature layering rbd/active && rbd create --size 16M rbd/standby'
