@@ -17,7 +17,7 @@ start_load() {
 await_load() {
   loaded() { (($(on_host 'millrace status --json --state-dir state' |
     awk '/"session"/ { host = 1 } host && /"reads"/ { n += $2 + 0 > 200; host = 0 } END { print n + 0 }') >= load_jobs)); }
-  eventually loaded
+  eventually loaded || eventually loaded # fio is slow to start under emulation
 }
 
 # stop_load: every job must still be running, and have seen no error.
