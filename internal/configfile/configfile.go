@@ -149,7 +149,7 @@ func (s *Settings) Explain(err error) error {
 
 // CheckFixed refuses a change to what the command takes only when it starts.
 func (s *Settings) CheckFixed(next *Settings) error {
-	key := ""
+	var key string
 	switch {
 	case s.Metrics != next.Metrics:
 		key = "metrics"
