@@ -12,7 +12,7 @@ check_restart nfs+rdma host share --no-root-squash
 stop_server
 
 as_user() { setpriv --reuid=1000 --regid=1000 --clear-groups env HOME=/run/user "$@"; }
-mkdir -p /run/user/small && mount -t tmpfs -o size=4M,mode=755 small /run/user/small && chown -R 1000:1000 /run/user
+mkdir -p /run/user/small; mount -t tmpfs -o size=4M,mode=755 small /run/user/small; chown -R 1000:1000 /run/user
 cd /run/user
 as_user millrace serve small --run 'millrace cp /run/source/container nfs+rdma://127.0.0.1/small' >/dev/null
 diff -r /run/source/container small/container
@@ -35,5 +35,5 @@ as_user rm /mnt/large
 fails as_user millrace cp large nfs://127.0.0.1/small 2>/lab/refusal
 grep -q 'no space left' /lab/refusal
 [[ $(ls -A small | xargs) == 'container read-only source.tar' ]]
-umount /mnt && kill $server && wait $server
+umount /mnt; kill $server; wait $server
 passed "a full disk is an error"

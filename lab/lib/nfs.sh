@@ -7,7 +7,7 @@ mount_printed() { eval "$(printed "$1" "$2")"; }
 # make_source: packs some of Go's source as /lab/source.tar, and unpacks it in /run/source.
 make_source() {
   on_host 'tar -C "$(go env GOROOT)/src" -chf source.tar container go/ast text/tabwriter'
-  mkdir /run/source && tar -C /run/source -xf /lab/source.tar
+  mkdir /run/source; tar -C /run/source -xf /lab/source.tar
 }
 
 # make_export SIDE FOLDER: fills a folder with 100,000 files, and a git repository of the source.
@@ -24,7 +24,7 @@ check_linux_mount() {
   local work=$(mktemp -d /mnt/work.XXXXXX)
   tar -C "$work" -xf /lab/source.tar
   git clone -q --no-hardlinks /mnt/origin "$work.git"
-  umount /mnt && mount_printed "$1" share # so that nothing is compared with the host's cache
+  umount /mnt; mount_printed "$1" share # so that nothing is compared with the host's cache
   diff -r /run/source "$work"
   git -C "$work.git" fsck --no-progress
   fio_verify "$work/fio" --size=8M --bsrange=4k-1M
@@ -39,9 +39,9 @@ check_linux_mount() {
 check_names() {
   local name long=$(printf 'x%.0s' {1..255}) far=$(printf 'y/%.0s' {1..2000})
   for name in 'a b' 'é日本' $'\xff\xfe' "$long"; do echo "$name" >"$1/$name"; done
-  ln -s "$far" "$1/far" && mkfifo "$1/pipe" && ln "$1/a b" "$1/hard" && mv "$1/$long" "$1/${long%x}y"
+  ln -s "$far" "$1/far"; mkfifo "$1/pipe"; ln "$1/a b" "$1/hard"; mv "$1/$long" "$1/${long%x}y"
   head -c 70001 /lab/source.tar >"$1/odd"
-  sync && echo 2 >/proc/sys/vm/drop_caches
+  sync; echo 2 >/proc/sys/vm/drop_caches
   for name in 'a b' 'é日本' $'\xff\xfe'; do [[ $(<"$1/$name") == "$name" ]]; done
   [[ $(<"$1/${long%x}y") == "$long" && $(readlink "$1/far") == "$far" && -p $1/pipe && $1/hard -ef "$1/a b" ]]
   dd if="$1/odd" iflag=direct bs=70001 status=none | cmp - <(head -c 70001 /lab/source.tar)
@@ -51,15 +51,15 @@ check_names() {
 check_restart() {
   mount_printed "$1" share
   local work=$(mktemp -d /mnt/work.XXXXXX) writer
-  mkdir "$work/old" && exec 7>"$work/old/log" && echo before >&7 && mv "$work/old" "$work/new"
+  mkdir "$work/old"; exec 7>"$work/old/log"; echo before >&7; mv "$work/old" "$work/new"
   fio_verify "$work/fio" --size=8M --bsrange=4k-64k --rate=4m &
   writer=$!
-  eventually test -s "$work/fio" && sleep 0.5
+  eventually test -s "$work/fio"; sleep 0.5
   stop_server KILL
   kill -0 $writer # it has not finished
   start_server "${@:2}" 7>&-
-  echo after >&7 && exec 7>&- && wait $writer
-  umount /mnt && mount_printed "$1" share
+  echo after >&7; exec 7>&-; wait $writer
+  umount /mnt; mount_printed "$1" share
   [[ $(<"$work/new/log") == $'before\nafter' ]]
   umount /mnt
   passed "kill -9 and a restart under open files over $1"
@@ -67,9 +67,9 @@ check_restart() {
 
 # serve_nfsd FOLDER, on a tmpfs
 serve_nfsd() {
-  modprobe nfsd && mount -t nfsd nfsd /proc/fs/nfsd && mkdir -p /run/rpcbind && rpcbind
+  modprobe nfsd; mount -t nfsd nfsd /proc/fs/nfsd; mkdir -p /run/rpcbind; rpcbind
   exportfs -o rw,fsid=1,no_root_squash,insecure,no_subtree_check "192.0.2.0/24:$1"
-  rpc.mountd && rpc.nfsd -N 4 --rdma=20049 4
+  rpc.mountd; rpc.nfsd -N 4 --rdma=20049 4
 }
 
 # check_nfs_client host|guest URL: our client does verified I/O in that folder, and copies a tree there and back.
