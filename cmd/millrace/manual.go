@@ -3,6 +3,7 @@ package main
 import (
 	"fmt"
 	"io"
+	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -58,7 +59,7 @@ func printManual(out io.Writer, root *cobra.Command) {
 		}
 		c.Flags().VisitAll(func(f *pflag.Flag) {
 			argument, usage := pflag.UnquoteUsage(f)
-			if !strings.Contains(" false 0 0s [] ", " "+f.DefValue+" ") && f.DefValue != "" {
+			if !slices.Contains([]string{"", "false", "0", "0s", "[]"}, f.DefValue) {
 				usage += " (default " + f.DefValue + ")"
 			}
 			fmt.Fprintf(out, ".TP\n\\fB\\-\\-%s\\fR \\fI%s\\fR\n%s\n", escape(f.Name), escape(argument), escape(usage))
