@@ -184,7 +184,9 @@ func TestAPeerThatVanishesInAWriteLeavesNothingBehind(t *testing.T) {
 		testbed.Eventually(t, "the cut has come", func() bool { return len(pending) > 0 || !device.Paths()[0].Connected })
 		relay.SetDown(true)
 		testbed.Must(t, device.Close())
-		<-pending
+		if err := <-pending; err != nil {
+			mustFailWith(t, err, millrace.ErrClosed)
+		}
 		testbed.Eventually(t, "buffers, descriptors and goroutines are back", func() bool {
 			held := 0
 			for _, v := range server.Vectors() {

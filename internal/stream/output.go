@@ -69,7 +69,7 @@ func (s *Stream) Cork(hold bool) {
 // Append queues n bytes, n > 0, which the caller must fill completely before any other call on s.
 func (s *Stream) Append(n int) []byte {
 	if s.queued-s.sent >= earlyFlush {
-		s.write()
+		s.write(true)
 	}
 	used := len(s.arena)
 	if used+n > cap(s.arena) {
@@ -155,7 +155,7 @@ func (f *flusher) Run() {
 		s.dropOutput()
 		return
 	}
-	s.write()
+	s.write(false)
 	if s.cause != nil {
 		s.finish()
 		return
@@ -184,10 +184,11 @@ func (s *Stream) reset() {
 	s.arena, s.extending = s.arena[:0], false
 }
 
-// write gives the kernel as much as it takes. It calls nobody back.
-func (s *Stream) write() {
+// write gives the kernel as much as it takes. It calls nobody back. If more is to come, the kernel holds
+// back a last segment that is not full.
+func (s *Stream) write(more bool) {
 	for s.sent != s.queued && !s.blocked && !s.corked && !s.closed {
-		n, errno := s.send()
+		n, errno := s.send(more)
 		switch errno {
 		case 0:
 			s.advance(n)
@@ -202,9 +203,9 @@ func (s *Stream) write() {
 }
 
 // send makes one attempt, up to the next pages that are given.
-func (s *Stream) send() (int, unix.Errno) {
+func (s *Stream) send(more bool) (int, unix.Errno) {
 	batch := s.iovs[s.next:min(s.nextGiven(), s.next+maxIOVs)]
-	more := s.next+max(len(batch), 1) < len(s.iovs)
+	more = more || s.next+max(len(batch), 1) < len(s.iovs)
 	if len(batch) == 0 {
 		if more {
 			return s.splice(unix.SPLICE_F_MORE)

@@ -76,11 +76,12 @@ func (l *rangeLock) release(s span) {
 func (l *rangeLock) try(s span) bool {
 	for i := range s.count {
 		stripe := &l.stripes[s.stripe(i)]
-		if s.exclusive && !stripe.CompareAndSwap(0, writeHeld) {
+		switch {
+		case s.exclusive && !stripe.CompareAndSwap(0, writeHeld):
 			s.count = i
-		} else if !s.exclusive && stripe.Add(1) < 0 {
+		case !s.exclusive && stripe.Add(1) < 0:
 			s.count = i + 1
-		} else {
+		default:
 			continue
 		}
 		l.drop(s)
