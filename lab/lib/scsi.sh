@@ -6,7 +6,7 @@ mkdir -p /etc/target # Linux's target warns without it
 start_iscsid() {
   modprobe -a sd_mod ib_iser iscsi_tcp
   echo InitiatorName=iqn.2027-01.example:guest >/etc/iscsi/initiatorname.iscsi
-  mkdir -p /run/lock && iscsid
+  mkdir -p /run/lock; iscsid
 }
 
 # log_in SCHEME NAME: pastes the line that serve printed into a shell, and prints the new disk.
@@ -21,7 +21,7 @@ log_out() {
   if [[ $1 == srp ]]; then
     for entry in /sys/class/srp_remote_ports/*; do put "$entry/delete" 1; done
   else
-    iscsiadm -m node --logoutall=all >/dev/null && iscsiadm -m node -o delete
+    iscsiadm -m node --logoutall=all >/dev/null; iscsiadm -m node -o delete
   fi
   eventually fails compgen -G '/sys/block/sd*' &>/dev/null
 }
@@ -41,7 +41,7 @@ check_linux_initiator() {
   sg_persist -no --register --param-sark=0x1122 "$disk"
   sg_persist -no --reserve --param-rk=0x1122 --prout-type=1 "$disk"
   sg_persist -ni --read-full-status "$disk" >/lab/report
-  grep -q 'Key=0x1122' /lab/report && grep -q 'Write Exclusive' /lab/report
+  grep -q 'Key=0x1122' /lab/report; grep -q 'Write Exclusive' /lab/report
   fails on "$server_side" "millrace bench nvme+tcp://$address/disk --rw write --force --time 10ms" >/lab/refusal 2>&1
   grep -q 'another host holds a reservation' /lab/refusal
   sg_persist -no --release --param-rk=0x1122 --prout-type=1 "$disk"
@@ -68,20 +68,20 @@ serve_isert() {
   modprobe -a target_core_file ib_isert
   local group=/sys/kernel/config/target/iscsi/$LAB_IQN/tpgt_1
   lio_lun iser "$1" "$group"
-  mkdir "$group/np/$GUEST:3260" && put "$group/np/$GUEST:3260/iser" 1
-  put "$group/attrib/authentication" 0 && put "$group/attrib/generate_node_acls" 1
-  put "$group/attrib/demo_mode_write_protect" 0 && put "$group/enable" 1
+  mkdir "$group/np/$GUEST:3260"; put "$group/np/$GUEST:3260/iser" 1
+  put "$group/attrib/authentication" 0; put "$group/attrib/generate_node_acls" 1
+  put "$group/attrib/demo_mode_write_protect" 0; put "$group/enable" 1
 }
 
 # serve_srpt FILE: prints half of the target port's id, whose halves are equal.
 serve_srpt() {
   modprobe -a target_core_file ib_srpt
   local root=/sys/kernel/config/target/srpt port
-  mkdir -p $root && put $root/discovery_auth/rdma_cm_port 5555
+  mkdir -p $root; put $root/discovery_auth/rdma_cm_port 5555
   port=$(cut -d: -f5- /sys/class/infiniband/*/ports/1/gids/0) # by GUID, so that an ACL can be an address
   local group=$root/$port/$port
   lio_lun srp "$1" "$group"
-  mkdir -p "$group/acls/$GUEST/lun_0" && ln -s "$group/lun/lun_0" "$group/acls/$GUEST/lun_0/disk"
+  mkdir -p "$group/acls/$GUEST/lun_0"; ln -s "$group/lun/lun_0" "$group/acls/$GUEST/lun_0/disk"
   put "$group/enable" 1
   sed 's/^0x//' /sys/module/ib_srpt/parameters/srpt_service_guid
 }
