@@ -58,6 +58,9 @@ func (s *Server) URL(scheme, volume string) string {
 }
 
 func (s *service) endpoints(export *target.Export, bound, address netip.Addr) (endpoints []Endpoint) {
+	if s.target == nil || export.Secrets.ShutOut(s.target.Authenticates) {
+		return nil
+	}
 	ports := map[string]uint16{}
 	for _, l := range s.listeners {
 		for _, b := range l.bindings {

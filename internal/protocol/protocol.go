@@ -46,6 +46,8 @@ type Server struct {
 	// ConnectLine returns the shell command with which stock Linux uses an export, or "". Ports has the
 	// port of each scheme that is served on the address. Names of exports and servers need no quoting.
 	ConnectLine func(scheme string, export *target.Export, address netip.Addr, ports map[string]uint16) string
+	// Authenticates is that of its target.Callers.
+	Authenticates func(target.Secrets) bool
 	// Prepare checks an export, and takes what it needs, before hosts can see it. It is called again, with
 	// no Release between, when the export changes.
 	Prepare func(*target.Export) error

@@ -27,11 +27,16 @@ type Caller struct {
 	Authenticates func(Secrets) bool
 }
 
+// ShutOut reports whether the secrets shut out a protocol, given which of them it can enforce.
+func (s Secrets) ShutOut(authenticates func(Secrets) bool) bool {
+	return s != (Secrets{}) && (authenticates == nil || !authenticates(s))
+}
+
 func (c *Caller) check(e *Export) error {
 	if c.WantsFolder != (e.Folder != "") {
 		return ErrNotFound
 	}
-	if e.Secrets != (Secrets{}) && (c.Authenticates == nil || !c.Authenticates(e.Secrets)) {
+	if e.Secrets.ShutOut(c.Authenticates) {
 		return fmt.Errorf("%w: volume %s needs authentication, and has no secret for %s", access.ErrDenied, e.Name, c.Protocol)
 	}
 	return e.Rules.Check(c.Peer, c.Name)

@@ -60,7 +60,7 @@ fails grep 'worker threads' /lab/serve.log # io_uring passes the filter
 fails setpriv --reuid=nobody --regid=nogroup --clear-groups millrace status --state-dir /var/lib/millrace 2>/dev/null
 passed "the hardened unit starts, reloads, and serves a block device; another user cannot ask it"
 
-expect_warning 'nvme nvme[0-9]+: |nvme[0-9cn]+: no usable path'
+expect_warning 'nvme nvme[0-9]+: |nvme[0-9cn]+: no usable path|nvme_ns_head_submit_bio: [0-9]+ callbacks suppressed'
 systemctl restart millrace
 fio_verify "$disk" --size=2M
 disconnect_nvme

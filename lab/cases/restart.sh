@@ -17,6 +17,7 @@ disks=(
 )
 identities() { cat /sys/block/nvme?n?/wwid /sys/block/sd?/device/wwid; }
 before=$(identities)
+expect_warning "nvme_ns_head_submit_bio: [0-9]+ callbacks suppressed" # the rate limit of "no usable path"
 expect_warning 'nvme nvme[0-9]+: |nvme[0-9cn]+: (no usable path|.*Host Aborted Command)|I/O error, dev nvme[0-9]+c[0-9]+n|connection[0-9:]+ |siw: '
 
 start_load "${disks[@]}"

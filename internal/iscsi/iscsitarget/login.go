@@ -140,7 +140,7 @@ func (s *session) identify(in iscsi.Text, out *iscsi.Text) error {
 	}
 	s.caller.Name = name
 	s.caller.ID = reservation.Host(fmt.Sprintf("%s%s,i,0x%012x", scsitarget.ISCSIHostPrefix, strings.ToLower(name), l.isid>>16))
-	s.caller.Authenticates = func(secrets target.Secrets) bool { return secrets.CHAPSecret != "" }
+	s.caller.Authenticates = authenticates
 	switch kind := in.Get("SessionType"); {
 	case kind == "Discovery":
 		return nil
@@ -209,3 +209,5 @@ func (s *session) attach() error {
 	}
 	return nil
 }
+
+func authenticates(secrets target.Secrets) bool { return secrets.CHAPSecret != "" }

@@ -27,7 +27,7 @@ type server struct {
 // Serve implements protocol.Protocol.
 func Serve(e *engine.Engine, catalog *target.Catalog) (protocol.Server, error) {
 	s := &server{catalog: catalog, scsi: scsitarget.NewServer(e, catalog)}
-	return protocol.Server{RDMA: s.acceptRDMA, TCP: s.acceptTCP, ConnectLine: s.connectLine}, nil
+	return protocol.Server{Authenticates: authenticates, RDMA: s.acceptRDMA, TCP: s.acceptTCP, ConnectLine: s.connectLine}, nil
 }
 
 func (s *server) iqn(export *target.Export) string {

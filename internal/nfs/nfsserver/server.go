@@ -29,6 +29,7 @@ const (
 )
 
 type server struct {
+	queued  queuedWrites
 	engine  *engine.Engine
 	catalog *target.Catalog
 	key     []byte

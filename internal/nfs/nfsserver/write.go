@@ -43,6 +43,7 @@ func (r *request) decodeWrite() {
 }
 
 func (r *request) startWrite() {
+	r.conn.server.queued.supersede(r)
 	if r.session.InMemory {
 		if file, err := r.open(true); err == nil {
 			change, verifier := file.Write([]*folder.Write{&r.write}, &r.conn.closed)
@@ -55,6 +56,7 @@ func (r *request) startWrite() {
 	}
 	r.Keep()
 	r.write.Data, r.caller.NoWait = r.Args.Rest, false
+	r.conn.server.queued.add(r)
 	r.conn.enqueue(r)
 }
 
@@ -111,6 +113,7 @@ func (t *batchTurn) Run() {
 		b.fail(unix.ECANCELED)
 		c.endpoint.Vector.Defer(t)
 	}
+	c.server.queued.remove(done)
 	for _, r := range done {
 		r.reply()
 	}

@@ -109,7 +109,7 @@ func (l *link) describe(ctx context.Context) error {
 	id, shift := &l.identity, int(ns.Format().Shift)
 	l.blockShift = shift
 	l.info = initiator.Info{
-		Name: l.controller.subsystem, ID: l.identifier(ctx, ns), Model: nvme.Text(id.MN[:]), Serial: nvme.Text(id.SN[:]),
+		Name: l.subsystem, ID: l.identifier(ctx, ns), Model: nvme.Text(id.MN[:]), Serial: nvme.Text(id.SN[:]),
 		Size: int64(ns.NSZE) << shift, BlockSize: 1 << shift, PhysicalBlockSize: 1 << shift, ReadOnly: ns.NSATTR&1 != 0,
 		MaxTransfer: l.maxTransfer(), Fabric: string(cmp.Or(l.admin.endpoint.Fabric, "tcp")),
 	}

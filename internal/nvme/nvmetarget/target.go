@@ -45,7 +45,7 @@ func Serve(e *engine.Engine, catalog *target.Catalog) (protocol.Server, error) {
 	for range e.Vectors() {
 		s.commands = append(s.commands, new(fifo.FreeList[command]))
 	}
-	return protocol.Server{RDMA: s.acceptRDMA, TCP: s.acceptTCP, ConnectLine: s.connectLine}, nil
+	return protocol.Server{Authenticates: authenticates, RDMA: s.acceptRDMA, TCP: s.acceptTCP, ConnectLine: s.connectLine}, nil
 }
 
 func (s *server) nqn(export string) string { return s.catalog.QualifiedName("nqn", export) }
