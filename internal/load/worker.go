@@ -50,7 +50,8 @@ func (w *worker) run(ctx context.Context) {
 	start := time.Now()
 	var submitted int64
 	for now := time.Duration(0); w.queue.Outstanding() > 0 || w.goesOn(ctx, now); {
-		for more := w.goesOn(ctx, now); more && len(w.idle) > 0; submitted++ {
+		more := w.goesOn(ctx, now)
+		for ; more && len(w.idle) > 0; submitted++ {
 			if w.job.Rate > 0 && float64(submitted) > now.Seconds()*float64(w.job.Rate) {
 				break
 			}

@@ -231,7 +231,7 @@ func connect(t *testing.T, n network) (client, server *end) {
 }
 
 var suite = map[string]func(t *testing.T, client, server *end){
-	"SendsKeepOrderAndContents": func(t *testing.T, client, server *end) {
+	"SendsKeepOrderAndContents": func(_ *testing.T, client, server *end) {
 		for i, size := range []int{0, 1, 3, 4, 1021, 70_000, 300_001} {
 			data, inline := client.local(0, size), testbed.Bytes(9, i*rdma.MaxInline/6)
 			copy(data.Bytes, testbed.Bytes(uint64(i), size))
@@ -289,7 +289,7 @@ var suite = map[string]func(t *testing.T, client, server *end){
 			}
 		}
 	},
-	"AMessageWaitsForAReceiveIfPromised": func(t *testing.T, client, server *end) {
+	"AMessageWaitsForAReceiveIfPromised": func(_ *testing.T, client, server *end) {
 		client.post(rdma.Send{Inline: []byte("early")})
 		if !server.caps.WaitsForReceive {
 			server.expectFailure()

@@ -55,7 +55,7 @@ type descriptors struct {
 	probes          int
 }
 
-func (d *descriptors) open() (err error) {
+func (d *descriptors) openDescriptors() (err error) {
 	if d.epollFD, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
 		return err
 	}
@@ -64,12 +64,12 @@ func (d *descriptors) open() (err error) {
 		err = d.Watch(d.wakeFD, unix.EPOLLIN|unix.EPOLLET, HandlerFunc(func(Events) {}))
 	}
 	if err != nil {
-		d.close()
+		d.closeDescriptors()
 	}
 	return err
 }
 
-func (d *descriptors) close() {
+func (d *descriptors) closeDescriptors() {
 	_ = unix.Close(d.wakeFD)
 	_ = unix.Close(d.epollFD)
 }

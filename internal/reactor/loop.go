@@ -78,7 +78,7 @@ func New(spin bool) (*Loop, error) {
 	l := &Loop{exited: make(chan struct{}), now: Clock()}
 	l.spin.allowed = spin
 	l.summon = make(chan struct{}, 1)
-	if err := l.descriptors.open(); err != nil {
+	if err := l.openDescriptors(); err != nil {
 		return nil, fmt.Errorf("start an event loop: %w", err)
 	}
 	go l.reside()
@@ -97,7 +97,7 @@ func (l *Loop) finish() {
 	l.closed = true
 	l.mailboxMu.Unlock()
 	l.readMail()
-	l.descriptors.close()
+	l.closeDescriptors()
 	l.DiscardPipe()
 	close(l.exited)
 }
@@ -180,7 +180,7 @@ func (l *Loop) readMail() bool {
 // settle runs deferred work until none is left.
 func (l *Loop) settle() {
 	for next := 0; ; next++ {
-		for i := 0; i < len(l.deferred); i++ {
+		for i := 0; i < len(l.deferred); i++ { //nolint:intrange // tasks defer further tasks
 			l.deferred[i].Run()
 		}
 		l.deferred = l.deferred[:0]
@@ -213,11 +213,12 @@ func (l *Loop) turn() bool {
 
 // step is one turn, or a sleep if turning no longer pays.
 func (l *Loop) step() {
-	if !l.spin.worthwhile(l.now) {
+	switch {
+	case !l.spin.worthwhile(l.now):
 		l.sleep()
-	} else if l.turn() {
+	case l.turn():
 		l.spin.worked()
-	} else {
+	default:
 		l.spin.idled(l.now)
 	}
 }

@@ -170,7 +170,7 @@ func (s *State) Apply(c Command) (*State, []Notice, error) {
 	case s.Legacy != "":
 		err = ErrConflict
 	case c.Action == SetPersistence:
-		t.State.Persistent = c.Persistence == Persistent
+		t.Persistent = c.Persistence == Persistent
 	case c.Action <= SetKey:
 		err = t.register()
 	default:
@@ -221,7 +221,7 @@ func (t *transition) register() error {
 		t.Registrants = append(t.Registrants, Registrant{t.Host, t.NewKey})
 	}
 	if t.Persistence != KeepPersistence && (registered || !remove) {
-		t.State.Persistent = t.Persistence == Persistent
+		t.Persistent = t.Persistence == Persistent
 	}
 	t.Generation++
 	return nil
