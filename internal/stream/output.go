@@ -13,7 +13,7 @@ import (
 const (
 	// earlyFlush is the batch size at which output leaves without waiting for the handler to return, so
 	// that the peer works on one batch while the next is made.
-	earlyFlush = 128 << 10
+	earlyFlush = 512 << 10
 	// Slices up to copyLimit are cheaper to copy than to gather.
 	copyLimit = 256
 	maxIOVs   = 1024
