@@ -5,6 +5,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"flag"
 	"fmt"
@@ -21,7 +22,7 @@ import (
 var (
 	chosen   = flag.String("cases", "", "run only the comparisons whose name matches this regular expression")
 	rounds   = flag.Int("rounds", 5, "rounds of each comparison")
-	duration = flag.Duration("time", time.Second, "length of one measurement")
+	duration = flag.Duration("time", 300*time.Millisecond, "length of one measurement")
 	write    = flag.Bool("write", false, "put the results into docs/performance.md, and redraw its chart")
 	address  = flag.String("address", "127.0.0.1", "the local address to serve on; a card's selects the ibverbs provider")
 )
@@ -53,6 +54,7 @@ type comparison struct {
 	lower bool     // less is better
 	also  []string // other figures to show
 	goal  float64  // the least ratio that meets the target, or 0
+	order int      // above 0 for one that leaves something running, and so comes last
 	ours  contender
 	peers []contender // the best one counts
 }
@@ -88,7 +90,9 @@ func compareAll() error {
 	var rows []row
 	var failures error
 	fmt.Print(tableHeader)
-	slices.SortStableFunc(comparisons, func(a, b comparison) int { return strings.Compare(a.name, b.name) })
+	slices.SortStableFunc(comparisons, func(a, b comparison) int {
+		return cmp.Or(a.order-b.order, strings.Compare(a.name, b.name))
+	})
 	for _, c := range comparisons {
 		if !pattern.MatchString(c.name) {
 			continue
