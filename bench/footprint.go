@@ -11,19 +11,16 @@ import (
 const (
 	coreShare = "% of a core"
 	mebibytes = "MiB"
-	perIdle   = "KiB each"
 )
 
 func init() {
 	// Nothing is written to these volumes, so ours takes no memory. SPDK's is subtracted.
-	ours, theirs := target{ourServer("nvme", inMemory), ourNVMeTCP.format}, spdkNVMe(spdkMalloc)[0]
+	ours, theirs := target{ourServer("nvme", inMemory), ourNVMeRDMA.format}, spdkNVMe(spdkMalloc)[0]
 	register(
 		comparison{name: "footprint/steady-cpu", title: "server CPU at 10,000 reads a second", unit: coreShare, lower: true, goal: 4,
 			ours: steadyCPU(ourNVMeTCP), peers: []contender{steadyCPU(spdkInMemory[0])}},
 		comparison{name: "footprint/idle", title: "besides the volume, with 64 idle connections (ours on RDMA)", unit: mebibytes, also: []string{coreShare}, lower: true, goal: 10,
-			ours: idle(target{ours.server, ourNVMeRDMA.format}, 64, 0), peers: []contender{idle(theirs, 64, volumeSize)}},
-		comparison{name: "footprint/connection", title: "memory per idle connection, at 1,000", unit: perIdle, lower: true,
-			ours: idle(ours, 1000, 0), peers: []contender{idle(theirs, 1000, volumeSize)}},
+			ours: idle(ours, 64, 0), peers: []contender{idle(theirs, 64, volumeSize)}},
 	)
 }
 
@@ -51,7 +48,6 @@ func steadyCPU(t target) contender {
 func idle(t target, connections int, volumeBytes float64) contender {
 	return contender{t.name, func() (figures, error) {
 		return t.useFresh(func() (figures, error) {
-			before := t.residentKiB()
 			device, err := openAndTouch(t.url(), connections)
 			if err != nil {
 				return nil, err
@@ -59,8 +55,7 @@ func idle(t target, connections int, volumeBytes float64) contender {
 			defer device.Close()
 			time.Sleep(*duration / 5)
 			share := t.shareOfCore(func() { time.Sleep(2 * *duration) })
-			after := t.residentKiB()
-			return figures{coreShare: share, mebibytes: after/1024 - volumeBytes/(1<<20), perIdle: (after - before) / float64(connections)}, nil
+			return figures{coreShare: share, mebibytes: t.residentKiB()/1024 - volumeBytes/(1<<20)}, nil
 		})
 	}}
 }

@@ -59,7 +59,7 @@ func readers(t target, callers, size int) contender {
 			for i := range callers {
 				group.Go(func() {
 					for data := make([]byte, size); time.Since(start) < *duration && failures[i] == nil; calls.Add(1) {
-						_, failures[i] = device.ReadAt(data, rand.Int64N(int64(volumeSize-size)/4096)*4096)
+						_, failures[i] = device.ReadAt(data, rand.Int64N((device.Size()-int64(size))/4096)*4096)
 					}
 				})
 			}

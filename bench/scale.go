@@ -14,6 +14,7 @@ import (
 
 const (
 	microsEach = "µs each"
+	perIdle    = "KiB each"
 	rudePeers  = 2000
 )
 

@@ -85,7 +85,7 @@ func (q *queue) connectAdmin(data *nvme.ConnectData, keepAlive time.Duration) (n
 	switch {
 	case data.Controller != nvme.AnyController:
 		return nvme.ConnectInvalid, nvme.WrongController
-	case ctrl.caller.Name == "" || len(ctrl.caller.Name) > nvme.MaxNQN:
+	case len(ctrl.caller.Name) > nvme.MaxNQN: // spdk_nvme_perf sends an empty one, which no name rule matches
 		return nvme.ConnectInvalid, nvme.WrongHostNQN
 	case ctrl.subsystem == nvme.DiscoveryNQN:
 		if keepAlive == 0 {
