@@ -100,20 +100,22 @@ func TestNVMeKeyFromTheEnvironmentSurvivesAReconnect(t *testing.T) {
 }
 
 func TestANewNVMeKeyDisconnectsNobody(t *testing.T) {
-	config := millrace.Config{
-		Volumes: []millrace.Volume{keyedVolume(nvmeSecrets)},
-		Name:    "test", StateDir: t.TempDir(), Ports: testbed.FreePorts(), Engine: millrace.Engine{Vectors: 2},
-	}
-	server := testbed.Serve(t, config)
-	address := server.URL("nvme+tcp", "disk")
-	device := testbed.Open(t, address+keyFiles(t, nvmeKey(1), ""))
-	config.Volumes = []millrace.Volume{keyedVolume(millrace.Secrets{NVMeHostKey: nvmeKey(4)})}
-	_, err := server.Reload(t.Context(), config)
-	testbed.Must(t, err)
-	mustWriteAndRead(t, device)
-	mustWriteAndRead(t, testbed.Open(t, address+keyFiles(t, nvmeKey(4), "")))
-	if _, err := millrace.Open(t.Context(), address+keyFiles(t, nvmeKey(1), "")); !errors.Is(err, millrace.ErrDenied) {
-		t.Fatalf("the old key got %v", err)
+	for _, scheme := range []string{"nvme+tcp", "nvme+rdma"} {
+		config := millrace.Config{
+			Volumes: []millrace.Volume{keyedVolume(nvmeSecrets)},
+			Name:    "test", StateDir: t.TempDir(), Ports: testbed.FreePorts(), Engine: millrace.Engine{Vectors: 2},
+		}
+		server := testbed.Serve(t, config)
+		address := server.URL(scheme, "disk")
+		device := testbed.Open(t, address+keyFiles(t, nvmeKey(1), ""))
+		config.Volumes = []millrace.Volume{keyedVolume(millrace.Secrets{NVMeHostKey: nvmeKey(4)})}
+		_, err := server.Reload(t.Context(), config)
+		testbed.Must(t, err)
+		mustWriteAndRead(t, device)
+		mustWriteAndRead(t, testbed.Open(t, address+keyFiles(t, nvmeKey(4), "")))
+		if _, err := millrace.Open(t.Context(), address+keyFiles(t, nvmeKey(1), "")); !errors.Is(err, millrace.ErrDenied) {
+			t.Fatalf("the old key got %v", err)
+		}
 	}
 }
 

@@ -3,6 +3,8 @@ package millrace_test
 import (
 	"bytes"
 	"errors"
+	"os"
+	"path/filepath"
 	"strings"
 	"sync"
 	"testing"
@@ -17,6 +19,48 @@ func onEveryScheme(t *testing.T, test func(t *testing.T, scheme string)) {
 	for _, endpoint := range probe.Endpoints() {
 		t.Run(endpoint.Scheme, func(t *testing.T) { test(t, endpoint.Scheme) })
 	}
+}
+
+// onEveryProtocol is onEveryScheme, and NFS too. Its tests use fileVolume and fileURL.
+func onEveryProtocol(t *testing.T, test func(t *testing.T, scheme string)) {
+	onEveryScheme(t, test)
+	for _, scheme := range []string{"nfs", "nfs+rdma"} {
+		t.Run(scheme, func(t *testing.T) { test(t, scheme) })
+	}
+}
+
+func isNFS(scheme string) bool { return strings.HasPrefix(scheme, "nfs") }
+
+// fileVolume serves a new file of 8 MiB as a disk, or for NFS its folder. That is in parent, or else on disk.
+func fileVolume(t *testing.T, scheme, name, parent string) millrace.Volume {
+	dir, err := os.MkdirTemp(parent, "millrace-test-")
+	testbed.Must(t, err)
+	t.Cleanup(func() { _ = os.RemoveAll(dir) })
+	path := sparseImage(t, filepath.Join(dir, "file"), 8<<20)
+	if isNFS(scheme) {
+		return millrace.Volume{Name: name, Source: dir, NoRootSquash: true}
+	}
+	return millrace.Volume{Name: name, Source: path}
+}
+
+// fileURL leads to the file of a fileVolume.
+func fileURL(server *millrace.Server, scheme, name string) string {
+	if isNFS(scheme) {
+		return server.URL(scheme, name) + "/file"
+	}
+	return server.URL(scheme, name)
+}
+
+// sessionsOf lists the sessions of a volume's hosts.
+func sessionsOf(server *millrace.Server, name string) (all []uint64) {
+	for _, v := range server.Status().Volumes {
+		for _, host := range v.Hosts {
+			if v.Name == name {
+				all = append(all, host.Session)
+			}
+		}
+	}
+	return all
 }
 
 // serveDisk serves one volume named disk, and returns its URL.

@@ -144,9 +144,13 @@ func TestAPathAddedLaterHasItsPollQueuesAndPolledRequestsStayOnThem(t *testing.T
 }
 
 func TestTheLargestTransfersAtFullDepthWaitForATinyPool(t *testing.T) {
-	onEveryScheme(t, func(t *testing.T, scheme string) {
-		server := testbed.Serve(t, millrace.Config{Volumes: []millrace.Volume{{Name: "disk", Backend: newSpyVolume(8 << 20)}}, Engine: millrace.Engine{BufferLimit: 1}})
-		device := testbed.Open(t, server.URL(scheme, "disk"))
+	onEveryProtocol(t, func(t *testing.T, scheme string) {
+		v := millrace.Volume{Name: "disk", Backend: newSpyVolume(8 << 20)}
+		if isNFS(scheme) {
+			v = fileVolume(t, scheme, "disk", "")
+		}
+		server := testbed.Serve(t, millrace.Config{Volumes: []millrace.Volume{v}, Engine: millrace.Engine{BufferLimit: 1}})
+		device := testbed.Open(t, fileURL(server, scheme, "disk"))
 		queue, err := device.Queue(0)
 		testbed.Must(t, err)
 		limit := device.Info().MaxTransfer
@@ -174,9 +178,9 @@ func openDescriptors(t *testing.T) int {
 }
 
 func TestAPeerThatVanishesInAWriteLeavesNothingBehind(t *testing.T) {
-	onEveryScheme(t, func(t *testing.T, scheme string) {
-		server, url := serveDisk(t, scheme, millrace.Volume{Source: "mem:4M"})
-		relay := testbed.NewRelay(t, url)
+	onEveryProtocol(t, func(t *testing.T, scheme string) {
+		server, _ := serveDisk(t, scheme, fileVolume(t, scheme, "disk", "/dev/shm"))
+		relay := testbed.NewRelay(t, fileURL(server, scheme, "disk"))
 		goroutines, descriptors := runtime.NumGoroutine(), openDescriptors(t)
 		device := testbed.Open(t, relay.URL)
 		relay.CutAfter(70_000)

@@ -48,22 +48,10 @@ func (r *reloadable) open(name, suffix string) *millrace.Device {
 	return testbed.Open(r.t, r.URL("nvme+tcp", name)+suffix)
 }
 
-// sessions lists the sessions of a volume's hosts.
-func (r *reloadable) sessions(name string) (all []uint64) {
-	for _, v := range r.Status().Volumes {
-		for _, host := range v.Hosts {
-			if v.Name == name {
-				all = append(all, host.Session)
-			}
-		}
-	}
-	return all
-}
-
 // keepBusy does verified I/O until the test ends, which fails on any error or any reconnection.
 func (r *reloadable) keepBusy(name string) {
 	device, done := r.open(name, ""), make(chan struct{})
-	before := r.sessions(name)
+	before := sessionsOf(r.Server, name)
 	go func() {
 		defer close(done)
 		got := make([]byte, 4096)
@@ -78,7 +66,7 @@ func (r *reloadable) keepBusy(name string) {
 		}
 	}()
 	r.t.Cleanup(func() {
-		if <-done; !slices.Contains(r.sessions(name), slices.Max(before)) {
+		if <-done; !slices.Contains(sessionsOf(r.Server, name), slices.Max(before)) {
 			r.t.Errorf("the host of %s was disconnected", name)
 		}
 	})
@@ -124,17 +112,17 @@ func TestReloadRevokesOnlyWhomItShould(t *testing.T) {
 	const kept, revoked = "nqn.2027-01.example:kept", "nqn.2027-01.example:revoked"
 	r := serveReloadable(t, millrace.Config{Volumes: []millrace.Volume{{Source: "mem:1M", Allow: []string{kept, revoked}}}})
 	r.open("mem", "?hostnqn="+kept)
-	before := r.sessions("mem")
+	before := sessionsOf(r.Server, "mem")
 	r.open("mem", "?hostnqn="+revoked)
 	r.config.Volumes[0].Allow[1] = "nqn.2027-01.example:another" // in place: the server must have its own copy
 	r.reload("mem access changed")
-	if now := r.sessions("mem"); !slices.Equal(now, before) {
+	if now := sessionsOf(r.Server, "mem"); !slices.Equal(now, before) {
 		t.Fatalf("sessions: got %v, want %v", now, before)
 	}
 
 	r.config.Allow, r.config.Volumes[0].Allow = []string{"192.0.2.1"}, nil
 	r.reload("mem access changed")
-	if now := r.sessions("mem"); len(now) > 0 {
+	if now := sessionsOf(r.Server, "mem"); len(now) > 0 {
 		t.Fatalf("sessions %v outlived their address rule", now)
 	}
 }
@@ -149,11 +137,11 @@ func TestReloadOfASecretDisconnectsNobody(t *testing.T) {
 		return "?host_key_file=" + path
 	}
 	device := r.open("mem", withKey(first))
-	before := r.sessions("mem")
+	before := sessionsOf(r.Server, "mem")
 	r.config.Volumes[0].Secrets.NVMeHostKey = second
 	r.reload("mem access changed")
 	_, err := device.ReadAt(make([]byte, 512), 0)
-	if now := r.sessions("mem"); err != nil || !slices.Equal(now, before) {
+	if now := sessionsOf(r.Server, "mem"); err != nil || !slices.Equal(now, before) {
 		t.Fatalf("a new secret disturbed a host: %v, sessions %v", err, now)
 	}
 	if stale, err := millrace.Open(t.Context(), r.URL("nvme+tcp", "mem")+withKey(first)); err == nil {

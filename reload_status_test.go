@@ -22,7 +22,7 @@ func TestStatusKeepsTheCountsOfHostsThatLeft(t *testing.T) {
 		t.Errorf("host: %+v", host)
 	}
 	testbed.Must(t, device.Close())
-	testbed.Eventually(t, "the host has left", func() bool { return len(r.sessions("mem")) == 0 })
+	testbed.Eventually(t, "the host has left", func() bool { return len(sessionsOf(r.Server, "mem")) == 0 })
 	if v := r.Status().Volumes[0]; v.Writes != 1 || v.WrittenBytes != 8192 {
 		t.Errorf("volume: %+v", v)
 	}

@@ -16,10 +16,11 @@ type Relay struct {
 	// Address is the relay's own.
 	Address string
 
-	budget atomic.Int64 // bytes until a cut; negative for none
-	mu     sync.Mutex
-	down   bool
-	conns  map[net.Conn]struct{}
+	budget  atomic.Int64 // bytes until a fault; negative for none
+	freezes atomic.Bool  // that fault is not a cut
+	mu      sync.Mutex
+	down    bool
+	conns   map[net.Conn]chan struct{} // a frozen one has a channel, which Thaw closes
 }
 
 // NewRelay relays to the server in a URL that has a port, until the test ends.
@@ -31,7 +32,7 @@ func NewRelay(tb testing.TB, serverURL string) *Relay {
 	Must(tb, err)
 	server := u.Host
 	u.Host = listener.Addr().String()
-	r := &Relay{URL: u.String(), Address: u.Host, conns: map[net.Conn]struct{}{}}
+	r := &Relay{URL: u.String(), Address: u.Host, conns: map[net.Conn]chan struct{}{}}
 	r.budget.Store(-1)
 	var running sync.WaitGroup
 	running.Go(func() {
@@ -52,6 +53,7 @@ func NewRelay(tb testing.TB, serverURL string) *Relay {
 	tb.Cleanup(func() {
 		_ = listener.Close()
 		r.SetDown(true)
+		r.Thaw()
 		running.Wait()
 	})
 	return r
@@ -64,16 +66,28 @@ func (r *Relay) track(client, upstream net.Conn) bool {
 		_ = upstream.Close()
 		return false
 	}
-	r.conns[client], r.conns[upstream] = struct{}{}, struct{}{}
+	r.conns[client], r.conns[upstream] = nil, nil
 	return true
 }
 
 func (r *Relay) forward(to, from net.Conn) {
 	_, _ = io.Copy(metered{r, to}, from) // any end is the end
+	r.awaitThaw(to)
 	_, _ = to.Close(), from.Close()
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	if gate := r.conns[from]; gate != nil { // frozen just now
+		close(gate)
+	}
 	delete(r.conns, from)
+}
+
+func (r *Relay) awaitThaw(conn net.Conn) {
+	r.mu.Lock()
+	gate := r.conns[conn]
+	if r.mu.Unlock(); gate != nil {
+		<-gate
+	}
 }
 
 type metered struct {
@@ -82,9 +96,15 @@ type metered struct {
 }
 
 func (m metered) Write(p []byte) (int, error) {
+	m.relay.awaitThaw(m.to)
 	if m.relay.budget.Load() >= 0 {
 		if left := m.relay.budget.Add(-int64(len(p))); left < 0 && left+int64(len(p)) >= 0 {
 			n, _ := m.to.Write(p[:left+int64(len(p))])
+			if m.relay.freezes.Swap(false) {
+				m.relay.Freeze()
+				rest, err := m.Write(p[n:])
+				return n + rest, err
+			}
 			m.relay.Cut()
 			return n, io.ErrClosedPipe
 		}
@@ -104,12 +124,57 @@ func (r *Relay) Cut() {
 	}
 }
 
+// Freeze makes the current connections silent: they stay open, and hold back their bytes and their end until Thaw.
+func (r *Relay) Freeze() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for conn, gate := range r.conns {
+		if gate == nil {
+			r.conns[conn] = make(chan struct{})
+		}
+	}
+}
+
+// FreezeAfter is Freeze once that many more bytes have passed, in either direction.
+func (r *Relay) FreezeAfter(bytes int64) {
+	r.freezes.Store(true)
+	r.budget.Store(bytes)
+}
+
+// Frozen reports whether any connection is.
+func (r *Relay) Frozen() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, gate := range r.conns {
+		if gate != nil {
+			return true
+		}
+	}
+	return false
+}
+
+// Thaw delivers what was held back.
+func (r *Relay) Thaw() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for conn, gate := range r.conns {
+		if gate != nil {
+			close(gate)
+			r.conns[conn] = nil
+		}
+	}
+}
+
+// Refuse turns new connections away, or accepts them again.
+func (r *Relay) Refuse(refuse bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.down = refuse
+}
+
 // SetDown cuts all connections and refuses new ones, or accepts them again.
 func (r *Relay) SetDown(down bool) {
-	r.mu.Lock()
-	r.down = down
-	r.mu.Unlock()
-	if down {
+	if r.Refuse(down); down {
 		r.Cut()
 	}
 }
