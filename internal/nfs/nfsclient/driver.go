@@ -13,6 +13,8 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/google/uuid"
+
 	"github.com/millrace-storage/millrace/internal/engine"
 	"github.com/millrace-storage/millrace/internal/initiator"
 	"github.com/millrace-storage/millrace/internal/nfs"
@@ -33,6 +35,7 @@ type driver struct {
 	mountPort  uint16
 	xid        atomic.Uint32
 	journal    journal
+	token      uuid.UUID
 
 	mu    sync.Mutex // held while connecting
 	route engine.Route
@@ -49,6 +52,7 @@ func newDriver(t initiator.Target) (*driver, error) {
 	}
 	d := &driver{Target: t, credential: oncrpc.Credential{User: uint32(os.Geteuid()), Group: uint32(os.Getegid())}}
 	d.xid.Store(rand.Uint32())
+	d.token = uuid.New()
 	c := &d.credential
 	if groups, err := os.Getgroups(); err == nil && !t.Options.Has("uid") {
 		for _, group := range groups[:min(len(groups), oncrpc.MaxGroups)] {
@@ -129,9 +133,12 @@ func (d *driver) Connect(ctx context.Context, path *initiator.Path) (initiator.L
 }
 
 func (d *driver) connect(ctx context.Context, path *initiator.Path, l *link) (err error) {
-	for _, port := range path.Ports {
+	for i, port := range path.Ports {
 		c := newChannel(d, path, port)
 		if c.conn, err = l.dial(ctx, port.Vector, path.Route, d.overRDMA(), c.closed); err != nil {
+			return err
+		}
+		if err := d.claim(ctx, c.conn, i); err != nil {
 			return err
 		}
 		port.Open(c, depth)
@@ -155,6 +162,16 @@ func (d *driver) connect(ctx context.Context, path *initiator.Path, l *link) (er
 	l.info.Fabric = string(cmp.Or(l.conns[0].Fabric, "tcp"))
 	d.journal.setSize(l.info.Size)
 	return nil
+}
+
+// claim ends a port's previous connection. Servers other than Millrace refuse the call, which does no harm.
+func (d *driver) claim(ctx context.Context, conn *rpcclient.Conn, port int) error {
+	token := uuid.NewSHA1(d.token, []byte(strconv.Itoa(port)))
+	err := d.callerOn(ctx, conn)(&command{Procedure: nfs.Claim, args: token[:]})
+	if _, refused := errors.AsType[oncrpc.Outcome](err); refused {
+		return nil
+	}
+	return err
 }
 
 // open finds what the URL names, the first time.

@@ -21,6 +21,7 @@ type connection struct {
 	batches  []*batch // the writes that wait for a worker, or have one, by file
 	spare    []*batch
 	closed   atomic.Bool
+	token    nfs.Token
 
 	views     [maxViews]folder.View
 	viewCount int
@@ -75,6 +76,7 @@ func (*connection) Changed(target.Change) {}
 
 func (c *connection) Closed() {
 	c.closed.Store(true)
+	c.server.claims.leave(c)
 	for _, s := range c.sessions {
 		s.lane.Close()
 	}
@@ -88,6 +90,8 @@ func (c *connection) Serve(call *rpcserver.Call) {
 	}
 	r.session, r.err, r.moved, r.start, r.born = nil, nil, 0, len(call.Results), c.endpoint.Vector.Now()
 	switch {
+	case call.Procedure == nfs.Claim:
+		c.server.claims.claim(c, call)
 	case call.Program != nfs.Program && call.Program != nfs.MountProgram:
 		call.Refuse(oncrpc.NoProgram)
 	case call.Version != nfs.Version:

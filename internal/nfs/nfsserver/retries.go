@@ -10,7 +10,7 @@ import (
 	"github.com/millrace-storage/millrace/internal/nfs/folder"
 )
 
-var errSuperseded = fmt.Errorf("%w: its host has repeated a write on another", engine.ErrFinished)
+var errSuperseded = fmt.Errorf("%w: its host has moved to another", engine.ErrFinished)
 
 type writeKey struct {
 	host   netip.Addr

@@ -30,6 +30,7 @@ const (
 
 type server struct {
 	queued  queuedWrites
+	claims  successions
 	engine  *engine.Engine
 	catalog *target.Catalog
 	key     []byte
