@@ -22,6 +22,8 @@ var (
 	long = flag.Bool("long", false, "run at length")
 	card = flag.String("card", "", "use the RDMA protocols alone, on the card that has this address")
 	ceph = flag.Bool("ceph", false, "use Ceph alone: CEPH_CONF names a throw-away cluster from lab/lib/ceph-cluster")
+
+	scratch = flag.String("scratch", "", "OVERWRITE this block device of 128 MiB, for faults under a real file system")
 )
 
 func TestMain(m *testing.M) {

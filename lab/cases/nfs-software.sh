@@ -7,8 +7,8 @@ make_export host share
 start_server host share --no-root-squash
 for scheme in nfs+rdma nfs; do
   check_linux_mount $scheme
+  check_restart $scheme host share --no-root-squash
 done
-check_restart nfs+rdma host share --no-root-squash
 stop_server
 
 as_user() { setpriv --reuid=1000 --regid=1000 --clear-groups env HOME=/run/user "$@"; }
