@@ -9,8 +9,8 @@ import (
 	"github.com/millrace-storage/millrace/internal/reactor"
 )
 
-// HeartbeatInterval is how often each end asks for a sign of life.
-const HeartbeatInterval = 5 * time.Second
+// HeartbeatInterval is how often each end asks for a sign of life. It is a variable so that tests can shorten it.
+var HeartbeatInterval = 5 * time.Second
 
 const maxSilentBeats = 6
 

@@ -178,3 +178,10 @@ func (r *Relay) SetDown(down bool) {
 		r.Cut()
 	}
 }
+
+// Idle reports whether all connections have ended.
+func (r *Relay) Idle() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return len(r.conns) == 0
+}
