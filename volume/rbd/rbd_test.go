@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"errors"
 	"flag"
+	"fmt"
 	"os/exec"
 	"strings"
 	"sync"
@@ -172,6 +173,24 @@ func TestGatewaysAgreeOnIdentityAndSize(t *testing.T) {
 	t.Cleanup(func() { run(t, "rbd rm "+name+"2") })
 	if _, stranger := gateway(t, "nvme+rdma", name+"2"); stranger.Info().ID == one.Info().ID {
 		t.Error("another image has the same identity")
+	}
+}
+
+// Hosts store what derives from the identity, and gateways of different releases must find each other's locks.
+func TestCephHoldsTheStoredNames(t *testing.T) {
+	name := create(t)
+	image := open(t, name, rbd.Options{})
+	var info struct{ ID string }
+	var pool struct {
+		ID int `json:"pool_id"`
+	}
+	testbed.Must(t, errors.Join(json.Unmarshal(run(t, "rbd info --format json "+name), &info), json.Unmarshal(run(t, "ceph osd pool get rbd size --format json"), &pool)))
+	if want := fmt.Sprintf("rbd:%s/%d/%s", bytes.TrimSpace(run(t, "ceph fsid")), pool.ID, info.ID); image.Identity() != want {
+		t.Errorf("got %s, want %s", image.Identity(), want)
+	}
+	seat, _ := image.Seat()
+	if locks := run(t, "rados -p rbd lock list rbd_header."+info.ID); !bytes.Contains(locks, fmt.Appendf(nil, `"millrace.seat.%d"`, seat)) {
+		t.Errorf("seat %d has the locks %s", seat, locks)
 	}
 }
 

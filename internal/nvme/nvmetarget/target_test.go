@@ -205,15 +205,17 @@ func (h rawHost) register(key uint64, bits uint32) {
 	h.io.run(nvme.Success, command(nvme.OpReservationRegister, 1, bits), keys(0, key), 0)
 }
 
-// Each type gives the rights of its holder, of another registrant and of a stranger.
+// reservationRights has, for each type, the rights of its holder, of another registrant and of a stranger.
+var reservationRights = map[uint32][3]string{
+	1: {"rw", "r-", "r-"}, 2: {"rw", "--", "--"}, 3: {"rw", "rw", "r-"}, 4: {"rw", "rw", "--"}, 5: {"rw", "rw", "r-"}, 6: {"rw", "rw", "--"},
+}
+
 func TestEachReservationTypeAdmitsWhomItShould(t *testing.T) {
 	_, address := serve(t, millrace.Config{}, inMemory)
 	holder, registrant, stranger := attach(t, address, 1), attach(t, address, 2), attach(t, address, 3)
 	holder.register(1, 0)
 	registrant.register(2, 0)
-	for kind, rights := range map[uint32][3]string{
-		1: {"rw", "r-", "r-"}, 2: {"rw", "--", "--"}, 3: {"rw", "rw", "r-"}, 4: {"rw", "rw", "--"}, 5: {"rw", "rw", "r-"}, 6: {"rw", "rw", "--"},
-	} {
+	for kind, rights := range reservationRights {
 		holder.io.run(nvme.Success, command(nvme.OpReservationAcquire, 1, kind<<8), keys(1, 0), 0)
 		for i, h := range []rawHost{holder, registrant, stranger} {
 			outcome := map[bool]nvme.Status{true: nvme.ReservationConflict}
