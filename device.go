@@ -41,7 +41,7 @@ type shared struct {
 	client    *Client
 	location  *location
 	session   *initiator.Session
-	patching  sync.Mutex // orders writes of partial blocks, which may share one
+	patching  chan struct{} // held by the write of a partial block, since two may share one
 	closeOnce sync.Once
 }
 
@@ -112,8 +112,12 @@ func (d *Device) transfer(ctx context.Context, op Op, p []byte, offset int64, bl
 
 func (d *Device) patch(ctx context.Context, op Op, p []byte, start int64, within, blockSize int) error {
 	if op == Write {
-		d.patching.Lock()
-		defer d.patching.Unlock()
+		select {
+		case d.patching <- struct{}{}:
+			defer func() { <-d.patching }()
+		case <-ctx.Done():
+			return ctx.Err()
+		}
 	}
 	block := make([]byte, blockSize)
 	if err := d.do(ctx, Request{Op: Read, Offset: start, Data: block}); err != nil {

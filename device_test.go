@@ -211,6 +211,25 @@ func TestACancelledCallLeavesTheSliceAloneAndItsWriteComesFirst(t *testing.T) {
 	})
 }
 
+func TestAPartialWriteEndsWithItsContextBehindAStalledOne(t *testing.T) {
+	spy := newSpyVolume(1 << 20)
+	_, url := serveDisk(t, "nvme+tcp", millrace.Volume{Backend: spy})
+	device := testbed.Open(t, url)
+	reached, resume := spy.stallFirst(t, "write")
+	stalled := writeInBackground(device, []byte("first"), 1)
+	<-reached
+	ctx, cancel := context.WithCancel(t.Context())
+	cancel()
+	behind := inBackground(func() error {
+		_, err := device.WriteAtContext(ctx, []byte("second"), 8193)
+		return err
+	})
+	testbed.Eventually(t, "the cancelled write returns", func() bool { return len(behind) > 0 })
+	mustFailWith(t, <-behind, context.Canceled)
+	resume()
+	testbed.Must(t, <-stalled)
+}
+
 func TestCloseFailsWhatIsInFlight(t *testing.T) {
 	onEveryScheme(t, func(t *testing.T, scheme string) {
 		spy := newSpyVolume(1 << 20)
