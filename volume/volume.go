@@ -132,11 +132,13 @@ func Fill(w io.WriterAt, offset, length int64, pattern []byte) error {
 	const chunk = 1 << 20
 	repeated := bytes.Repeat(pattern, max(1, int(min(length, chunk))/len(pattern)))
 	for end := offset + length; offset < end; {
-		n, err := w.WriteAt(repeated[:min(int64(len(repeated)), end-offset)], offset)
-		if err != nil {
+		part := repeated[:min(int64(len(repeated)), end-offset)]
+		if n, err := w.WriteAt(part, offset); err != nil {
 			return err
+		} else if n < len(part) {
+			return io.ErrShortWrite
 		}
-		offset += int64(n)
+		offset += int64(len(part))
 	}
 	return nil
 }
