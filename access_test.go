@@ -1,6 +1,7 @@
 package millrace_test
 
 import (
+	"errors"
 	"os"
 	"path/filepath"
 	"slices"
@@ -97,5 +98,37 @@ func TestANewCHAPSecretDisconnectsNobody(t *testing.T) {
 		_, err := millrace.Open(t.Context(), with(first))
 		mustFailWith(t, err, millrace.ErrDenied)
 		testbed.Open(t, with(second))
+	}
+}
+
+func TestOnlyItsOwnHostsAreToldToWaitForAMissingVolume(t *testing.T) {
+	server := testbed.Serve(t, millrace.Config{Patient: true, Allow: []string{"127.0.0.2"}, Volumes: []millrace.Volume{
+		{Name: "there", Source: "null:1M"},
+		{Name: "late", Source: filepath.Join(t.TempDir(), "late.img"), Allow: []string{"127.0.0.3"}},
+	}})
+	for _, c := range []struct{ scheme, name, retry string }{
+		{"nvme+tcp", "nqn.2027-01.local.millrace:test:late", "controller busy"},
+		{"iscsi", "iqn.2027-01.local.millrace:test:late", "not available yet"},
+	} {
+		url := strings.TrimSuffix(server.URL(c.scheme, "there"), "there") + c.name
+		if _, err := millrace.Open(t.Context(), url+"?source=127.0.0.3"); err == nil || !strings.Contains(err.Error(), c.retry) {
+			t.Errorf("%s, the volume's host: %v", c.scheme, err)
+		}
+		if _, err := millrace.Open(t.Context(), url+"?source=127.0.0.2"); !errors.Is(err, millrace.ErrNotFound) {
+			t.Errorf("%s, another host: %v", c.scheme, err)
+		}
+	}
+}
+
+func TestNameRulesLeaveNoEndpointThatNoHostCouldUse(t *testing.T) {
+	server := testbed.Serve(t, millrace.Config{
+		Allow: []string{"nqn.2027-01.example:host", "iqn.2027-01.example:host"}, Volumes: []millrace.Volume{{Source: "null:1M"}, {Source: t.TempDir()}},
+	})
+	var schemes []string
+	for _, e := range server.Endpoints() {
+		schemes = append(schemes, e.Scheme)
+	}
+	if want := []string{"nvme+rdma", "nvme+tcp", "iser", "iscsi"}; !slices.Equal(schemes, want) {
+		t.Errorf("got %v, want %v", schemes, want)
 	}
 }

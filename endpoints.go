@@ -24,7 +24,8 @@ type Endpoint struct {
 	Connect string `json:"connect,omitempty"`
 }
 
-// Endpoints lists every volume on every address and protocol. A wildcard stands for each address that it covers.
+// Endpoints lists every volume on every address, and on every protocol that its name rules and secrets leave open.
+// A wildcard stands for each address that it covers.
 func (s *Server) Endpoints() []Endpoint {
 	view := s.view.Load()
 	own := usableAddresses(net.InterfaceAddrs())
@@ -58,13 +59,13 @@ func (s *Server) URL(scheme, volume string) string {
 }
 
 func (s *service) endpoints(export *target.Export, bound, address netip.Addr) (endpoints []Endpoint) {
-	if s.target == nil || export.Secrets.ShutOut(s.target.Authenticates) {
+	if !s.reaches(export) {
 		return nil
 	}
 	ports := map[string]uint16{}
 	for _, l := range s.listeners {
 		for _, b := range l.bindings {
-			if fabric := l.fabricOf(b); s.fits(export) && l.bound == bound && fabric != "" {
+			if fabric := l.fabricOf(b); l.bound == bound && fabric != "" {
 				ports[b.Scheme] = l.Address.Port()
 				endpoints = append(endpoints, Endpoint{Volume: export.Name, Scheme: b.Scheme, URL: l.url(b, address, export.Name), Fabric: fabric})
 			}
@@ -95,7 +96,7 @@ func (l listener) url(b protocol.Binding, address netip.Addr, name string) strin
 	u := url.URL{Scheme: b.Scheme, Host: netip.AddrPortFrom(address, l.Address.Port()).String(), Path: "/" + name}
 	u.Host = strings.TrimSuffix(u.Host, ":"+strconv.Itoa(int(b.Port)))
 	if b.RDMA && address.IsLoopback() && !slices.Contains(l.Fabrics, engine.Software) {
-		u.RawQuery = "fabric=hardware" // which a client would not try on loopback
+		u.RawQuery = "fabric=hardware" // only a card listens, under a wildcard, and a client would try none on loopback
 	}
 	return u.String()
 }

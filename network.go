@@ -70,6 +70,11 @@ func newNetwork(config *Config, server *Server) (*network, error) {
 
 func (s *service) fits(export *target.Export) bool { return s.Folders == (export.Folder != "") }
 
+// reaches reports whether some host could use an export through this protocol.
+func (s *service) reaches(export *target.Export) bool {
+	return s.target != nil && s.fits(export) && !export.Secrets.ShutOut(s.target.Authenticates) && (s.HostNames || !export.Rules.NeedsName())
+}
+
 // prepare starts the protocols that can serve an export, and lets them check it.
 func (n *network) prepare(export *target.Export) error {
 	fitting := 0
@@ -92,6 +97,9 @@ func (n *network) prepare(export *target.Export) error {
 	}
 	if fitting == 0 {
 		return fmt.Errorf("none of the chosen protocols can serve %s: folders need nfs, and disks any other", export.Name)
+	}
+	if !slices.ContainsFunc(n.services, func(s *service) bool { return s.reaches(export) }) {
+		n.server.log.Warn("no host can connect: none of the volume's protocols can check its name rules or secrets", "volume", export.Name)
 	}
 	return nil
 }

@@ -73,6 +73,9 @@ func canonicalName(name string) string {
 // AdmitsRemote reports whether any peer beyond loopback could pass.
 func (r Rules) AdmitsRemote() bool { return len(r.networks) > 0 }
 
+// NeedsName reports whether a peer without a name can never pass.
+func (r Rules) NeedsName() bool { return len(r.names) > 0 }
+
 // CheckAddress applies the address rules alone, before a peer has said who it is.
 func (r Rules) CheckAddress(peer Peer) error {
 	address := peer.Remote.Addr().WithZone("").Unmap()
@@ -92,7 +95,10 @@ func (r Rules) Check(peer Peer, name string) error {
 	if err := r.CheckAddress(peer); err != nil {
 		return err
 	}
-	if len(r.names) > 0 && !slices.Contains(r.names, canonicalName(name)) {
+	if r.NeedsName() && name == "" {
+		return fmt.Errorf("%w: the rules ask for a name, and this host or its protocol gives none", ErrDenied)
+	}
+	if r.NeedsName() && !slices.Contains(r.names, canonicalName(name)) {
 		return fmt.Errorf("%w: no rule allows the name %q", ErrDenied, name)
 	}
 	return nil

@@ -25,6 +25,8 @@ type Protocol struct {
 	Bindings []Binding
 	// Folders says that it serves folders rather than disks.
 	Folders bool
+	// HostNames says that its hosts give a name, which name rules need.
+	HostNames bool
 
 	Serve func(*engine.Engine, *target.Catalog) (Server, error)
 

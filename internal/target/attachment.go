@@ -95,14 +95,8 @@ type Attachment struct {
 func (c *Catalog) Attach(export string, caller Caller, listener Listener, endpoint *engine.Endpoint) (*Attachment, *Lane, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	e := c.exports[export]
-	if e == nil {
-		if rules, ok := c.awaited[export]; ok && rules.Check(caller.Peer, caller.Name) == nil {
-			return nil, nil, ErrNotReady
-		}
-		return nil, nil, ErrNotFound
-	}
-	if err := caller.check(e); err != nil {
+	e, err := c.exportFor(&caller, export)
+	if err != nil {
 		return nil, nil, err
 	}
 	c.sessions++

@@ -3,6 +3,7 @@ package target
 import (
 	"errors"
 	"fmt"
+	"iter"
 	"maps"
 	"slices"
 	"strings"
@@ -111,19 +112,50 @@ func (c *Catalog) Admit(peer access.Peer) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	err := c.rules.CheckAddress(peer)
+	if err == nil {
+		return nil
+	}
 	for _, e := range c.exports {
-		if err == nil || e.Rules.CheckAddress(peer) == nil {
+		if e.Rules.CheckAddress(peer) == nil {
+			return nil
+		}
+	}
+	for _, rules := range c.awaited {
+		if rules.CheckAddress(peer) == nil {
 			return nil
 		}
 	}
 	return err
 }
 
-// Lookup returns an export, or nil.
-func (c *Catalog) Lookup(name string) *Export {
+// Find is for a protocol whose name for an export only derives from the real one. It returns the export that
+// matches, or the error that Attach would give the caller.
+func (c *Catalog) Find(caller Caller, match func(name string) bool) (*Export, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.exports[name]
+	for _, names := range []iter.Seq[string]{maps.Keys(c.exports), maps.Keys(c.awaited)} {
+		for name := range names {
+			if match(name) {
+				return c.exportFor(&caller, name)
+			}
+		}
+	}
+	return nil, ErrNotFound
+}
+
+// exportFor runs under c.mu. Only those whom an awaited export will admit learn that it is coming.
+func (c *Catalog) exportFor(caller *Caller, name string) (*Export, error) {
+	e := c.exports[name]
+	if e == nil {
+		if rules, ok := c.awaited[name]; ok && rules.Check(caller.Peer, caller.Name) == nil {
+			return nil, ErrNotReady
+		}
+		return nil, ErrNotFound
+	}
+	if err := caller.check(e); err != nil {
+		return nil, err
+	}
+	return e, nil
 }
 
 // Exports returns all exports by name, and a number that changes when they do.
@@ -182,21 +214,8 @@ func (c *Catalog) replace(name string, e *Export) {
 	}
 }
 
-// Attachments returns the hosts that are attached now.
-func (c *Catalog) Attachments() []*Attachment {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return slices.Collect(maps.Keys(c.attachments))
-}
-
-// Departed returns what the hosts that have left an export did.
-func (c *Catalog) Departed(export string) Counters {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.departed[export]
-}
-
-// Census is Attachments and every export's Departed at one instant, so that no host counts twice.
+// Census returns the hosts that are attached and, by export, what those that have left did. It takes both at one
+// instant, so that no host counts twice.
 func (c *Catalog) Census() ([]*Attachment, map[string]Counters) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -205,7 +224,10 @@ func (c *Catalog) Census() ([]*Attachment, map[string]Counters) {
 
 // Announce tells the hosts that see change.Disk, or those among them that match.
 func (c *Catalog) Announce(change Change, match func(*Attachment) bool) {
-	for _, a := range c.Attachments() {
+	c.mu.Lock()
+	attached := slices.Collect(maps.Keys(c.attachments))
+	c.mu.Unlock()
+	for _, a := range attached {
 		if slices.Contains(a.Export().Disks, change.Disk) && (match == nil || match(a)) {
 			a.listener.Changed(change)
 		}

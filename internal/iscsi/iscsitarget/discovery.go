@@ -79,7 +79,7 @@ func (s *session) listTargets(which string, out *iscsi.Text) {
 	portal := fmt.Sprintf("%s,%d", netip.AddrPortFrom(local.Addr().Unmap().WithZone(""), local.Port()), portalGroup)
 	exports, _ := s.server.catalog.Visible(caller)
 	for _, export := range exports {
-		name := s.server.iqn(export)
+		name := s.server.iqn(export.Name)
 		if strings.EqualFold(which, name) || which == "All" && s.export == "" || (which == "" || which == "All") && export.Name == s.export {
 			out.Add("TargetName", name)
 			out.Add("TargetAddress", portal)

@@ -149,19 +149,24 @@ func (s *session) identify(in iscsi.Text, out *iscsi.Text) error {
 	case wanted == "":
 		return refusal(iscsi.LoginMissingParameter, "there is no TargetName")
 	}
-	visible, _ := s.server.catalog.Visible(s.caller)
-	if export := s.server.find(visible, wanted); export != nil {
-		s.export, l.secrets = export.Name, export.Secrets
-		out.Add("TargetPortalGroupTag", portalGroup)
-		return nil
+	export, err := s.server.catalog.Find(s.caller, func(export string) bool { return strings.EqualFold(s.server.iqn(export), wanted) })
+	if err != nil {
+		return refusal(loginStatusOf(err), "%q asks for %.223q: %w", name, wanted, err)
 	}
-	if all, _ := s.server.catalog.Exports(); s.server.find(all, wanted) != nil {
-		return refusal(iscsi.LoginUnauthorized, "%q may not use %q", name, wanted)
+	s.export, l.secrets = export.Name, export.Secrets
+	out.Add("TargetPortalGroupTag", portalGroup)
+	return nil
+}
+
+// loginStatusOf takes the catalog's refusal.
+func loginStatusOf(err error) iscsi.LoginStatus {
+	switch {
+	case errors.Is(err, target.ErrNotReady):
+		return iscsi.LoginUnavailable // hosts try again after this one
+	case errors.Is(err, target.ErrNotFound):
+		return iscsi.LoginNotFound
 	}
-	if s.server.catalog.Awaits(func(export string) bool { return s.server.isNamed(export, wanted) }) {
-		return refusal(iscsi.LoginUnavailable, "%q: %w", wanted, target.ErrNotReady) // hosts try again after this one
-	}
-	return refusal(iscsi.LoginNotFound, "there is no target %.223q", wanted)
+	return iscsi.LoginUnauthorized
 }
 
 func (s *session) negotiate(in iscsi.Text, out *iscsi.Text) error {
@@ -201,11 +206,8 @@ func (s *session) attach() error {
 	case !s.login.proven: // the host must go if the volume gets a secret
 		s.caller.Authenticates = nil
 	}
-	switch err := s.queue.Login(s.export, s.caller, false); {
-	case errors.Is(err, target.ErrNotFound):
-		return refusal(iscsi.LoginNotFound, "%w", err)
-	case err != nil:
-		return refusal(iscsi.LoginUnauthorized, "%w", err)
+	if err := s.queue.Login(s.export, s.caller, false); err != nil {
+		return refusal(loginStatusOf(err), "%w", err)
 	}
 	return nil
 }

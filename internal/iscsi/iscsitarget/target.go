@@ -5,8 +5,6 @@ package iscsitarget
 import (
 	"fmt"
 	"net/netip"
-	"slices"
-	"strings"
 	"sync/atomic"
 
 	"github.com/millrace-storage/millrace/internal/engine"
@@ -30,22 +28,7 @@ func Serve(e *engine.Engine, catalog *target.Catalog) (protocol.Server, error) {
 	return protocol.Server{Authenticates: authenticates, RDMA: s.acceptRDMA, TCP: s.acceptTCP, ConnectLine: s.connectLine}, nil
 }
 
-func (s *server) iqn(export *target.Export) string {
-	return s.catalog.QualifiedName("iqn", export.Name)
-}
-
-// isNamed ignores case, as iSCSI names do.
-func (s *server) isNamed(export, name string) bool {
-	return strings.EqualFold(s.catalog.QualifiedName("iqn", export), name)
-}
-
-// find returns the export with an iSCSI name, or nil.
-func (s *server) find(exports []*target.Export, name string) *target.Export {
-	if i := slices.IndexFunc(exports, func(e *target.Export) bool { return s.isNamed(e.Name, name) }); i >= 0 {
-		return exports[i]
-	}
-	return nil
-}
+func (s *server) iqn(export string) string { return s.catalog.QualifiedName("iqn", export) }
 
 // connectLine leaves credentials to the variables that Millrace's own initiator reads.
 func (s *server) connectLine(scheme string, export *target.Export, address netip.Addr, ports map[string]uint16) string {
@@ -56,7 +39,7 @@ func (s *server) connectLine(scheme string, export *target.Export, address netip
 	if scheme == "iser" {
 		iface = "iser"
 	}
-	node := fmt.Sprintf("iscsiadm -m node -T %s -p %s -I %s", s.iqn(export), portal, iface)
+	node := fmt.Sprintf("iscsiadm -m node -T %s -p %s -I %s", s.iqn(export.Name), portal, iface)
 	line := node + " -o new && "
 	if export.Secrets.CHAPSecret != "" {
 		const auth = " -n node.session.auth."

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"slices"
 
 	"github.com/millrace-storage/millrace/internal/engine"
 	"github.com/millrace-storage/millrace/internal/protocol"
@@ -40,9 +39,6 @@ func Serve(e *engine.Engine, catalog *target.Catalog) (protocol.Server, error) {
 // connectLine sets initiator_ext because Linux takes two logins with equal identifiers for one, although
 // they go to different servers or addresses.
 func (s *server) connectLine(scheme string, export *target.Export, address netip.Addr, ports map[string]uint16) string {
-	if export.Secrets != (target.Secrets{}) {
-		return ""
-	}
 	port, path := srp.PortOf(export.Name), target.DeriveID(s.catalog.Server, "srp "+address.String())
 	return fmt.Sprintf("modprobe ib_srp && echo 'id_ext=%x,ioc_guid=%x,initiator_ext=%x,dest=%s' > /sys/class/infiniband_srp/*/add_target",
 		port[:8], port[8:], path[:8], netip.AddrPortFrom(address, ports[scheme]))
@@ -107,14 +103,12 @@ func (s *server) check(login *srp.Login, caller target.Caller, offer rdma.Params
 	case offer.ReadsIn == 0:
 		return "", srp.ReasonUnspecified, errors.New("the host accepts no RDMA READ")
 	}
-	named := func(e *target.Export) bool { return e.Folder == "" && srp.PortOf(e.Name) == login.Target }
-	visible, _ := s.catalog.Visible(caller)
-	if i := slices.IndexFunc(visible, named); i >= 0 {
-		return visible[i].Name, 0, nil
+	switch export, err := s.catalog.Find(caller, func(name string) bool { return srp.PortOf(name) == login.Target }); {
+	case errors.Is(err, target.ErrNotFound):
+		return "", srp.ReasonNoSuchPort, fmt.Errorf("target port %s: %w", login.Target, err)
+	case err != nil:
+		return "", srp.ReasonChannelLimit, fmt.Errorf("target port %s: %w", login.Target, err)
+	default:
+		return export.Name, 0, nil
 	}
-	all, _ := s.catalog.Exports()
-	if i := slices.IndexFunc(all, named); i >= 0 {
-		return "", srp.ReasonChannelLimit, fmt.Errorf("volume %s is closed to this address, or needs a name or a secret, which SRP does not carry", all[i].Name)
-	}
-	return "", srp.ReasonNoSuchPort, fmt.Errorf("%w: target port %s", target.ErrNotFound, login.Target)
 }
