@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"strings"
 	"time"
 
 	"github.com/dustin/go-humanize"
@@ -34,6 +35,9 @@ func benchCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
+			if job.Verify && result.Errors == 0 && c.Context().Err() != nil {
+				return errors.New("stopped before all blocks were read back: nothing is proven")
+			}
 			if asJSON {
 				err = printJSON(c.OutOrStdout(), result)
 			} else {
@@ -60,23 +64,20 @@ func benchCommand() *cobra.Command {
 }
 
 func bench(c *cobra.Command, url string, job load.Job) (load.Result, error) {
-	for flag, option := range map[string]string{"queues": "nr_io_queues", "poll-queues": "nr_poll_queues"} {
-		if value, _ := c.Flags().GetInt(flag); c.Flags().Changed(flag) {
-			url = withOption(url, option, value)
-		}
-	}
+	url = withQueueFlags(c, url)
 	device, err := newClient().Open(c.Context(), url)
 	if err != nil {
 		return load.Result{}, err
 	}
 	defer device.Close()
 	info := device.Info()
-	count, _ := c.Flags().GetInt("queues")
-	open := device.Queue
+	count, open := 1, device.Queue // also for a protocol that opens more unless it is told a number
 	if info.PollQueues > 0 {
 		count, open = info.PollQueues, device.PollQueue
+	} else if strings.Contains(url, "nr_io_queues=") {
+		count = info.Queues
 	}
-	queues := make([]*millrace.Queue, max(count, 1))
+	queues := make([]*millrace.Queue, count)
 	for i := range queues {
 		if queues[i], err = open(i); err != nil {
 			return load.Result{}, err

@@ -69,7 +69,7 @@ func (d *daemon) load() (*configfile.Settings, error) {
 	}
 	if d.log == nil {
 		if d.log = newLogger(); settings.LogFormat == "json" {
-			d.log = slog.New(slog.NewJSONHandler(os.Stderr, nil))
+			d.log = slog.New(slog.NewJSONHandler(printableJSON{os.Stderr}, nil))
 		}
 	}
 	if settings.Exposed {
@@ -166,7 +166,10 @@ func (d *daemon) report() report {
 func (d *daemon) reload(ctx context.Context) (reloadReport, error) {
 	d.reloading.Lock()
 	defer d.reloading.Unlock()
-	before := d.server.Endpoints()
+	known := map[millrace.Endpoint]bool{}
+	for _, e := range d.server.Endpoints() {
+		known[e] = true
+	}
 	changes, err := d.apply(ctx)
 	if err != nil {
 		d.log.Error("reload refused", "cause", err)
@@ -178,7 +181,7 @@ func (d *daemon) reload(ctx context.Context) (reloadReport, error) {
 	if len(changes) == 0 {
 		d.log.Info("reload", "change", "none")
 	}
-	added := slices.DeleteFunc(d.server.Endpoints(), func(e millrace.Endpoint) bool { return slices.Contains(before, e) })
+	added := slices.DeleteFunc(d.server.Endpoints(), func(e millrace.Endpoint) bool { return known[e] })
 	return reloadReport{append([]millrace.Change{}, changes...), append([]millrace.Endpoint{}, added...)}, nil
 }
 

@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"fmt"
+	"os"
 	"slices"
 
 	"github.com/spf13/cobra"
@@ -78,7 +79,19 @@ func checkConfiguration(ctx context.Context, path string) (findings []doctor.Fin
 		return findings
 	}
 	for _, port := range ports {
-		findings = append(findings, doctor.Port(port.Protocol, port.Address))
+		fits := func(v millrace.Volume) bool { return mayServe(port.Protocol, v.Source) }
+		if len(settings.Volumes) == 0 || slices.ContainsFunc(settings.Volumes, fits) {
+			findings = append(findings, doctor.Port(port.Protocol, port.Address))
+		}
 	}
 	return findings
+}
+
+// mayServe reports whether a source would start a protocol. A path that is missing may turn out to be either kind.
+func mayServe(protocol, source string) bool {
+	if !millrace.IsPath(source) {
+		return protocol != "nfs"
+	}
+	info, err := os.Stat(source)
+	return err != nil || info.IsDir() == (protocol == "nfs")
 }

@@ -55,13 +55,3 @@ func newRoot() *cobra.Command {
 	}
 	return root
 }
-
-// exactArgs names what is missing, rather than counting it.
-func exactArgs(n int) cobra.PositionalArgs {
-	return func(c *cobra.Command, args []string) error {
-		if len(args) != n {
-			return fmt.Errorf("usage: %s", c.UseLine())
-		}
-		return nil
-	}
-}

@@ -16,7 +16,6 @@ import (
 func init() { commands = append(commands, mapCommand) }
 
 func mapCommand() *cobra.Command {
-	var pollQueues int
 	c := &cobra.Command{
 		Use:   "map URL",
 		Short: "Make a volume a local block device, until stopped",
@@ -28,13 +27,10 @@ func mapCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			if c.Flags().Changed("poll-queues") {
-				url = withOption(url, "nr_poll_queues", pollQueues)
-			}
-			return mapVolume(c, url)
+			return mapVolume(c, withQueueFlags(c, url))
 		},
 	}
-	c.Flags().IntVar(&pollQueues, "poll-queues", 0, "serve on this many polled queues (-1: one per core)")
+	c.Flags().Int("poll-queues", 0, "serve on this many polled queues (-1: one per core)")
 	return c
 }
 

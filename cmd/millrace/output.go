@@ -2,15 +2,17 @@ package main
 
 import (
 	"encoding/json"
+	"fmt"
 	"io"
 	"log/slog"
 	"os"
 	"strconv"
 	"strings"
 	"unicode"
+	"unicode/utf16"
+	"unicode/utf8"
 
 	"github.com/millrace-storage/millrace"
-	"github.com/millrace-storage/millrace/internal/units"
 )
 
 // printable escapes whatever a terminal would act on, in text that a peer or a file name may have supplied.
@@ -26,8 +28,29 @@ func printable(text string) string {
 	return out.String()
 }
 
+// printableJSON escapes what JSON allows in a string but a terminal would act on, such as the C1 controls. It takes
+// whole values.
+type printableJSON struct{ out io.Writer }
+
+func (w printableJSON) Write(p []byte) (int, error) {
+	var escaped []byte
+	for _, r := range string(p) {
+		if r == '\n' || unicode.IsPrint(r) {
+			escaped = utf8.AppendRune(escaped, r)
+			continue
+		}
+		for _, unit := range utf16.AppendRune(nil, r) {
+			escaped = fmt.Appendf(escaped, `\u%04x`, unit)
+		}
+	}
+	if _, err := w.out.Write(escaped); err != nil {
+		return 0, err
+	}
+	return len(p), nil
+}
+
 func printJSON(w io.Writer, value any) error {
-	encoder := json.NewEncoder(w)
+	encoder := json.NewEncoder(printableJSON{w})
 	encoder.SetIndent("", "  ")
 	return encoder.Encode(value)
 }
@@ -35,24 +58,3 @@ func printJSON(w io.Writer, value any) error {
 func newLogger() *slog.Logger { return slog.New(slog.NewTextHandler(os.Stderr, nil)) }
 
 func newClient() *millrace.Client { return &millrace.Client{Logger: newLogger()} }
-
-// sizeFlag is a flag that takes forms such as 4k.
-type sizeFlag struct{ value *int }
-
-func (sizeFlag) Type() string     { return "size" }
-func (f sizeFlag) String() string { return strconv.Itoa(*f.value) }
-
-func (f sizeFlag) Set(text string) error {
-	size, err := units.ParseSize(text)
-	*f.value = int(size)
-	return err
-}
-
-// withOption returns the URL with a query parameter added.
-func withOption(url, name string, value int) string {
-	separator := "?"
-	if strings.Contains(url, "?") {
-		separator = "&"
-	}
-	return url + separator + name + "=" + strconv.Itoa(value)
-}

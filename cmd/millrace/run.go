@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"errors"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -30,12 +29,15 @@ func runWhileServing(ctx context.Context, command string, environment []string) 
 	shell.Stdin, shell.Stdout, shell.Stderr = os.Stdin, os.Stdout, os.Stderr
 	shell.Cancel = func() error { return shell.Process.Signal(syscall.SIGTERM) }
 	shell.WaitDelay = 10 * time.Second
-	err = shell.Run()
-	if exit, ok := errors.AsType[*exec.ExitError](err); ok {
-		if status := exit.Sys().(syscall.WaitStatus); status.Signaled() {
-			return exitStatus(128 + status.Signal())
-		}
-		return exitStatus(exit.ExitCode())
+	// Once the shell has run, only its status counts: after a signal, Run fails even if that is 0.
+	if err := shell.Run(); shell.ProcessState == nil {
+		return err
 	}
-	return err
+	switch status := shell.ProcessState.Sys().(syscall.WaitStatus); {
+	case status.Signaled():
+		return exitStatus(128 + status.Signal())
+	case status.ExitStatus() != 0:
+		return exitStatus(status.ExitStatus())
+	}
+	return nil
 }

@@ -73,7 +73,7 @@ func Listen(dir state.Dir, handlers Handlers) (*Listener, error) {
 	}
 	l.socket.SetUnlinkOnClose(false)
 	if err := errors.Join(os.Chmod(draft, 0o600), os.Rename(draft, l.Path)); err != nil {
-		return nil, errors.Join(err, l.socket.Close(), os.Remove(l.Path))
+		return nil, errors.Join(err, l.socket.Close(), os.RemoveAll(draft), os.RemoveAll(l.Path))
 	}
 	l.closing, l.close = context.WithCancel(context.Background())
 	l.running.Go(l.acceptAll)

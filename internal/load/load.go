@@ -64,7 +64,8 @@ type Result struct {
 	FirstError     error   `json:"-"`
 }
 
-// Run drives each queue from a goroutine of its own, until the job's time is up or ctx ends.
+// Run drives each queue from a goroutine of its own, until the job's time is up or ctx ends. The latter also
+// ends the reading back.
 func Run(ctx context.Context, info millrace.Info, queues []*millrace.Queue, job Job) (Result, error) {
 	if err := job.Check(); err != nil {
 		return Result{}, err
