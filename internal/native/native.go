@@ -14,18 +14,23 @@ import (
 // Func is a C function that takes integers and pointers.
 type Func uintptr
 
-// Load looks up functions by name.
-func Load(library string, functions map[string]*Func) error {
+// Load looks up functions by name. Each goes to a *Func, or to a pointer to a Go function variable, which takes
+// strings and slices too but is called through reflection.
+func Load[T any](library string, functions map[string]T) error {
 	handle, err := purego.Dlopen(library, purego.RTLD_NOW|purego.RTLD_GLOBAL)
 	if err != nil {
-		return fmt.Errorf("cannot load %s", library)
+		return fmt.Errorf("cannot load %s (%w)", library, err)
 	}
-	for name, f := range functions {
+	for name, into := range functions {
 		address, err := purego.Dlsym(handle, name)
 		if err != nil {
 			return fmt.Errorf("%s lacks %s", library, name)
 		}
-		*f = Func(address)
+		if f, raw := any(into).(*Func); raw {
+			*f = Func(address)
+		} else {
+			purego.RegisterFunc(into, address)
+		}
 	}
 	return nil
 }

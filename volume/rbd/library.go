@@ -50,11 +50,7 @@ var lib struct {
 }
 
 var load = sync.OnceValue(func() error {
-	library, err := purego.Dlopen("librbd.so.1", purego.RTLD_NOW) // it brings librados
-	if err != nil {
-		return fmt.Errorf("cannot load Ceph's client library (%w): install it, as with apt install librbd1", err)
-	}
-	for name, function := range map[string]any{
+	err := native.Load("librbd.so.1", map[string]any{ // it brings librados
 		"rados_create": &lib.create, "rados_conf_read_file": &lib.readConfig, "rados_conf_parse_env": &lib.readArguments,
 		"rados_conf_get": &lib.getOption, "rados_conf_set": &lib.setOption,
 		"rados_connect": &lib.connect, "rados_shutdown": &lib.shutDown,
@@ -68,16 +64,9 @@ var load = sync.OnceValue(func() error {
 		"rbd_aio_create_completion": &lib.newCompletion, "rbd_aio_read": &lib.startRead, "rbd_aio_write": &lib.startWrite,
 		"rbd_poll_io_events": &lib.poll, "rbd_aio_get_return_value": &lib.result, "rbd_aio_get_arg": &lib.argument,
 		"rbd_aio_release": &lib.release, "rbd_read": &lib.read, "rbd_write": &lib.write,
-	} {
-		address, err := purego.Dlsym(library, name)
-		if err != nil {
-			return fmt.Errorf("librbd is too old (%w): install release 16.2.11 or later", err)
-		}
-		if raw, ok := function.(*native.Func); ok {
-			*raw = native.Func(address)
-		} else {
-			purego.RegisterFunc(function, address)
-		}
+	})
+	if err != nil {
+		return fmt.Errorf("%w: install Ceph's client library, release 16.2.11 or later, as with apt install librbd1", err)
 	}
 	lib.ignoreProgress = purego.NewCallback(func(_, _, _ uintptr) uintptr { return 0 })
 	return nil

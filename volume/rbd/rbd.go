@@ -55,6 +55,7 @@ type Image struct {
 	shrunk   atomic.Bool
 	onGrowth atomic.Pointer[func()]
 	closing  chan struct{}
+	closed   atomic.Bool
 	upkeep   sync.WaitGroup
 }
 
@@ -176,7 +177,11 @@ func (m *Image) repeat(interval time.Duration, f func()) {
 }
 
 // Close closes an image that has no I/O under way. If the cluster does not answer, that goes on after the call.
+// A second call does nothing.
 func (m *Image) Close() error {
+	if m.closed.Swap(true) {
+		return nil
+	}
 	closed := make(chan error, 1)
 	go func() { closed <- m.close() }()
 	select {
