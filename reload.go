@@ -181,7 +181,7 @@ func (t *transaction) stageVolume(p *plan) error {
 	key := foldName(p.name)
 	now, o := t.volumes[key], t.openings[key]
 	wasAwaited := t.awaited[key] != nil && t.awaited[key].plan.sameStorage(p)
-	v, err := now.under(p), error(nil)
+	v, err := now.withPlan(p), error(nil)
 	if o != nil {
 		v, err = o.result(p, now)
 	}

@@ -68,7 +68,7 @@ func (c *connection) open(request openRequest) ([]byte, unix.Errno) {
 		if errno, ok := errors.AsType[unix.Errno](err); ok {
 			return nil, errno
 		}
-		return nil, errnoOf(err)
+		return nil, errnos.Of(err, target.Inspect)
 	}
 	disk := d.disk
 	reply := openReply{
@@ -142,7 +142,7 @@ func (c *connection) submit(r *rtrs.Request) unix.Errno {
 	case changes && h.mode == readOnly:
 		return unix.EROFS
 	case kind != target.Flush && request.sector>>(63-sectorShift) != 0:
-		return errnoOf(target.ErrOutOfRange)
+		return errnos.Of(target.ErrOutOfRange, kind)
 	}
 	k, _ := r.State.(*command)
 	if k == nil {
@@ -160,7 +160,7 @@ func (c *connection) submit(r *rtrs.Request) unix.Errno {
 func (k *command) Finished(err error) {
 	switch {
 	case err != nil:
-		k.request.Reply(errnoOf(err), rdma.Local{})
+		k.request.Reply(errnos.Of(err, k.op.Kind), rdma.Local{})
 	case k.op.Kind == target.Read:
 		k.request.Reply(0, k.op.Data)
 	default:
@@ -168,23 +168,14 @@ func (k *command) Finished(err error) {
 	}
 }
 
-var errnos = []struct {
-	cause error
-	errno unix.Errno
-}{
-	{target.ErrNotFound, unix.ENOENT}, {access.ErrDenied, unix.EACCES}, {target.ErrUnaligned, unix.EINVAL},
-	{target.ErrReadOnly, unix.EROFS}, {target.ErrAborted, unix.ENOTCONN}, {target.ErrRemoved, unix.ENOTCONN},
-	{reservation.ErrConflict, unix.EBADE}, {unix.ENOSPC, unix.ENOSPC}, {unix.EDQUOT, unix.ENOSPC},
-}
-
-// errnoOf returns EIO for anything else, as Linux does for a range outside the device.
-func errnoOf(err error) unix.Errno {
-	for _, known := range errnos {
-		if errors.Is(err, known.cause) {
-			return known.errno
-		}
-	}
-	return unix.EIO
+// errnos has EIO for a range outside the device too, as Linux does.
+var errnos = target.Statuses[unix.Errno]{
+	ByCause: map[error]unix.Errno{
+		target.ErrNotFound: unix.ENOENT, access.ErrDenied: unix.EACCES, target.ErrUnaligned: unix.EINVAL,
+		target.ErrReadOnly: unix.EROFS, target.ErrAborted: unix.ENOTCONN, target.ErrRemoved: unix.ENOTCONN,
+		reservation.ErrConflict: unix.EBADE,
+	},
+	Refused: unix.EIO, NoSpace: unix.ENOSPC, ReadFault: unix.EIO, WriteFault: unix.EIO, ReserveFault: unix.EIO,
 }
 
 // drop gives up the handle on a device.

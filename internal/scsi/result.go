@@ -18,7 +18,6 @@ const (
 // The classes of CheckCondition, by sense key.
 const (
 	Recovered      = CheckCondition | 0x1<<16
-	NotReady       = CheckCondition | 0x2<<16
 	MediumError    = CheckCondition | 0x3<<16
 	HardwareError  = CheckCondition | 0x4<<16
 	IllegalRequest = CheckCondition | 0x5<<16

@@ -4,8 +4,6 @@ package target
 
 import (
 	"cmp"
-	"context"
-	"errors"
 	"fmt"
 	"math/bits"
 	"sync"
@@ -163,45 +161,19 @@ func (d *Disk) flush() error {
 	return d.flushError
 }
 
-// Close refuses further operations, waits for those under way, and flushes. If ctx ends first, the volume
-// may still be in use and must not be closed.
-func (d *Disk) Close(ctx context.Context) (idle bool, err error) {
+// Close refuses further operations, waits for those under way however long they take, and flushes.
+func (d *Disk) Close() error {
 	d.closed.Store(true)
-	done := make(chan error, 1)
-	go func() {
-		granted := make(chan struct{})
-		whole := &rangeHolder{span: wholeDisk, granted: reactor.Func(func() { close(granted) })}
-		if !d.ranges.acquire(whole) {
-			<-granted
-		}
-		d.ranges.release(wholeDisk)
-		d.workers.Stop()
-		if d.ReadOnly {
-			done <- nil
-		} else {
-			done <- d.flush()
-		}
-	}()
-	select {
-	case err := <-done:
-		if err != nil {
-			err = fmt.Errorf("volume %s could not be flushed: %w", d.Name, err)
-		}
-		return true, err
-	case <-ctx.Done():
-		return false, fmt.Errorf("volume %s still has I/O in flight: %w", d.Name, ctx.Err())
+	granted := make(chan struct{})
+	if !d.ranges.acquire(&rangeHolder{span: wholeDisk, granted: reactor.Func(func() { close(granted) })}) {
+		<-granted
 	}
+	d.ranges.release(wholeDisk)
+	if d.workers.Stop(); d.ReadOnly {
+		return nil
+	}
+	if err := d.flush(); err != nil {
+		return fmt.Errorf("volume %s could not be flushed: %w", d.Name, err)
+	}
+	return nil
 }
-
-// The ways in which an operation can fail, besides reservation's errors and the volume's own.
-var (
-	ErrOutOfRange = errors.New("the range is outside the volume")
-	ErrUnaligned  = errors.New("the range is not whole blocks")
-	ErrReadOnly   = errors.New("the volume is read-only")
-	ErrMiscompare = errors.New("the data differs")
-	ErrAborted    = errors.New("the operation was aborted")
-	ErrRemoved    = errors.New("the volume was removed")
-	ErrShared     = errors.New("the operation is not offered on a volume that gateways share")
-
-	errPanicked = errors.New("the volume panicked")
-)

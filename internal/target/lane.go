@@ -1,8 +1,6 @@
 package target
 
 import (
-	"errors"
-	"slices"
 	"time"
 
 	"github.com/millrace-storage/millrace/internal/engine"
@@ -94,6 +92,26 @@ func (l *Lane) Submit(d *Disk, op *Op) {
 	}
 }
 
+// Extent is a range of a disk, in bytes.
+type Extent struct{ Offset, Length int64 }
+
+// DiscardAll discards extents in turn, and then tells done. It uses op, whose Abort stops it, as a failure does.
+func (l *Lane) DiscardAll(d *Disk, op *Op, extents []Extent, done engine.Completer) {
+	*op = Op{Kind: Discard}
+	op.Done = engine.CompleterFunc(func(err error) {
+		if err == nil && op.aborted {
+			err = ErrAborted
+		}
+		if err != nil || len(extents) == 0 {
+			done.Finished(err)
+			return
+		}
+		op.Offset, op.Length, extents = extents[0].Offset, extents[0].Length, extents[1:]
+		l.Submit(d, op)
+	})
+	op.Done.Finished(nil)
+}
+
 // keepUntilFlushed holds a range while its memory is lent to the connection.
 func (l *Lane) keepUntilFlushed(d *Disk, s span) {
 	if len(l.lent) == 0 {
@@ -129,12 +147,4 @@ func (l *Lane) count(op *Op, err error) {
 	default:
 		c.Others++
 	}
-}
-
-// IsVolumeFault tells a failure of the storage from a refusal of what the host asked.
-func IsVolumeFault(err error) bool {
-	return !slices.ContainsFunc([]error{
-		ErrOutOfRange, ErrUnaligned, ErrReadOnly, ErrMiscompare, ErrAborted, ErrRemoved, ErrShared, reservation.ErrConflict,
-		reservation.ErrInvalidRelease, reservation.ErrInvalidKey, reservation.ErrInvalidType, reservation.ErrFull,
-	}, func(refusal error) bool { return errors.Is(err, refusal) })
 }

@@ -206,7 +206,7 @@ func (c *copier) end(err error) {
 		q.nexus.copies[c.list] = c.status
 		q.server.mu.Unlock()
 	}
-	result := resultOf(err, c.op.Kind)
+	result := results.Of(err, c.op.Kind)
 	if result.Status() == scsi.CheckCondition.Status() && result != scsi.NoSpace {
 		result = scsi.CopyAborted
 	}

@@ -38,10 +38,10 @@ func FuzzParameterLists(f *testing.F) {
 		extents, _ := parseUnmap(disk, list)
 		segments, _ := parseCopy(list, []*target.Disk{disk})
 		for _, s := range segments {
-			extents = append(extents, extent{s.from, s.length}, extent{s.to, s.length})
+			extents = append(extents, target.Extent{Offset: s.from, Length: s.length}, target.Extent{Offset: s.to, Length: s.length})
 		}
 		for _, e := range extents {
-			if e.offset < 0 || e.length < 0 || e.offset+e.length > size {
+			if e.Offset < 0 || e.Length < 0 || e.Offset+e.Length > size {
 				t.Fatalf("accepted %+v", e)
 			}
 		}

@@ -117,7 +117,7 @@ func (q *Queue) abort(match func(*Task) bool, done func(found bool)) {
 		}
 	}
 	for _, t := range doomed {
-		t.aborted, t.mourners = true, append(t.mourners, count)
+		t.aborted, t.whenGone = true, append(t.whenGone, count)
 		t.op.Abort()
 	}
 	for _, t := range doomed {

@@ -9,7 +9,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"math/bits"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -38,8 +37,8 @@ type Server struct {
 
 	mu       sync.Mutex
 	sessions map[sessionKey]*Nexus
-	// bereft has, by disk, the last host whose RESERVE(6) ended with its connection. It is told on its return.
-	bereft map[uuid.UUID]reservation.Host
+	// lostReserve has, by disk, the last host whose RESERVE(6) ended with its connection. It is told on its return.
+	lostReserve map[uuid.UUID]reservation.Host
 }
 
 type sessionKey struct {
@@ -49,7 +48,7 @@ type sessionKey struct {
 
 // NewServer returns a server without sessions.
 func NewServer(e *engine.Engine, catalog *target.Catalog) *Server {
-	s := &Server{catalog: catalog, sessions: map[sessionKey]*Nexus{}, bereft: map[uuid.UUID]reservation.Host{}}
+	s := &Server{catalog: catalog, sessions: map[sessionKey]*Nexus{}, lostReserve: map[uuid.UUID]reservation.Host{}}
 	for range e.Vectors() {
 		s.tasks = append(s.tasks, new(fifo.FreeList[Task]))
 	}
@@ -91,8 +90,8 @@ func (q *Queue) Login(export string, caller target.Caller, join bool) (err error
 			inherited = s.takeReserved(old)
 		}
 		for _, disk := range n.attachment.Export().Disks {
-			if disk != nil && s.bereft[disk.ID] == caller.ID {
-				delete(s.bereft, disk.ID)
+			if disk != nil && s.lostReserve[disk.ID] == caller.ID {
+				delete(s.lostReserve, disk.ID)
 				n.raise(disk, scsi.NexusWasLost)
 			}
 		}
@@ -108,7 +107,7 @@ func (s *Server) takeReserved(n *Nexus) []*target.Disk {
 	clear(n.reserved)
 	for _, disk := range disks {
 		if disk.Reservations().Legacy == n.key.host {
-			s.bereft[disk.ID] = n.key.host
+			s.lostReserve[disk.ID] = n.key.host
 		}
 	}
 	return disks
@@ -149,57 +148,6 @@ func (q *Queue) EndSessions() {
 			n.attachment.End(errors.New("a host asked for a cold reset"))
 		}
 	}
-}
-
-// attentions lists the unit attentions, the most urgent first. Each is a bit of Nexus.attentions.
-var attentions = []scsi.Result{
-	scsi.UnitWasReset, scsi.NexusWasLost, scsi.LUNsChanged, scsi.CapacityChanged,
-	scsi.RegistrationPreempted, scsi.ReservationPreempted, scsi.ReservationReleased,
-}
-
-var reservationAttentions = map[reservation.Event]scsi.Result{
-	reservation.RegistrationPreempted: scsi.RegistrationPreempted,
-	reservation.ReservationReleased:   scsi.ReservationReleased,
-	reservation.ReservationPreempted:  scsi.ReservationPreempted,
-}
-
-func attentionBit(attention scsi.Result) uint32 { return 1 << slices.Index(attentions, attention) }
-
-// Changed implements target.Listener.
-func (n *Nexus) Changed(change target.Change) {
-	if !n.ready.Load() {
-		return // the host has seen nothing yet
-	}
-	switch change.Kind {
-	case target.DisksChanged:
-		n.raise(nil, scsi.LUNsChanged)
-	case target.Resized:
-		n.raise(change.Disk, scsi.CapacityChanged)
-	case target.DiskReset:
-		n.raise(change.Disk, scsi.UnitWasReset)
-	case target.ReservationChanged:
-		n.raise(change.Disk, reservationAttentions[change.Event])
-	}
-}
-
-// raise sets a unit attention for a disk, or with nil for all.
-func (n *Nexus) raise(disk *target.Disk, attention scsi.Result) {
-	for lun, d := range n.disks() {
-		if d != nil && (disk == nil || d == disk) {
-			n.attentions[lun].Or(attentionBit(attention))
-		}
-	}
-}
-
-// takeAttention returns and clears a logical unit's most urgent attention, or returns Good.
-func (n *Nexus) takeAttention(lun scsi.LUN) scsi.Result {
-	pending := &n.attentions[lun.Index()]
-	for set := pending.Load(); set != 0; set = pending.Load() {
-		if pending.CompareAndSwap(set, set&(set-1)) {
-			return attentions[bits.TrailingZeros32(set)]
-		}
-	}
-	return scsi.Good
 }
 
 func (n *Nexus) disks() []*target.Disk {

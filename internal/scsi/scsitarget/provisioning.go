@@ -44,10 +44,8 @@ func (t *Task) writeSame() {
 	t.submit(op)
 }
 
-type extent struct{ offset, length int64 }
-
 // parseUnmap checks all ranges of an UNMAP parameter list.
-func parseUnmap(disk *target.Disk, list []byte) (extents []extent, result scsi.Result) {
+func parseUnmap(disk *target.Disk, list []byte) (extents []target.Extent, result scsi.Result) {
 	const headerSize, rangeSize = 8, 16
 	if len(list) == 0 {
 		return nil, scsi.Good
@@ -61,7 +59,7 @@ func parseUnmap(disk *target.Disk, list []byte) (extents []extent, result scsi.R
 		if err != nil {
 			return nil, scsi.OutOfRange
 		}
-		extents, total = append(extents, extent{offset, length}), total+length
+		extents, total = append(extents, target.Extent{Offset: offset, Length: length}), total+length
 	}
 	if len(extents) > maxUnmapRanges || total > maxUnmap {
 		return nil, scsi.InvalidParameter
@@ -81,17 +79,7 @@ func (t *Task) unmap() {
 		t.finish(result)
 		return
 	}
-	var next engine.CompleterFunc
-	next = func(err error) {
-		if err != nil || t.aborted || len(extents) == 0 {
-			t.finish(resultOf(err, target.Discard))
-			return
-		}
-		e := extents[0]
-		extents = extents[1:]
-		t.submit(target.Op{Kind: target.Discard, Offset: e.offset, Length: e.length, Done: next})
-	}
-	next(nil)
+	t.queue.lane.DiscardAll(t.disk, &t.op, extents, (*opDone)(t))
 }
 
 func (t *Task) lbaStatus() {
@@ -108,7 +96,7 @@ func (t *Task) lbaStatus() {
 	}
 	done := engine.CompleterFunc(func(err error) {
 		if err != nil {
-			t.finish(resultOf(err, target.Inspect))
+			t.finish(results.Of(err, target.Inspect))
 		} else {
 			t.reply(page, uint32(allocation))
 		}

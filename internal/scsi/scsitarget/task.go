@@ -1,10 +1,6 @@
 package scsitarget
 
 import (
-	"errors"
-
-	"golang.org/x/sys/unix"
-
 	"github.com/millrace-storage/millrace/internal/engine"
 	"github.com/millrace-storage/millrace/internal/rdma"
 	"github.com/millrace-storage/millrace/internal/reservation"
@@ -63,7 +59,7 @@ type progress struct {
 	fetching     bool
 	aborted      bool
 	blocksOthers bool
-	mourners     []func() // told when it is gone
+	whenGone     []func() // of those who have aborted it
 }
 
 // Transfer is what a transport keeps about a task.
@@ -193,39 +189,20 @@ func (d *opDone) Finished(err error) {
 	if err == nil && t.op.Kind == target.Read {
 		t.complete(t.op.Data.Slice(0, int(min(t.wanted, t.room()))))
 	} else {
-		t.finish(resultOf(err, t.op.Kind))
+		t.finish(results.Of(err, t.op.Kind))
 	}
 }
 
-var results = []struct {
-	cause  error
-	result scsi.Result
-}{
-	{target.ErrOutOfRange, scsi.OutOfRange}, {target.ErrReadOnly, scsi.WriteProtected},
-	{target.ErrMiscompare, scsi.DataDiffers}, {target.ErrAborted, scsi.AbortedCommand},
-	{target.ErrRemoved, scsi.NoSuchLUN}, {reservation.ErrConflict, scsi.ReservationConflict},
-	{reservation.ErrInvalidRelease, scsi.InvalidRelease}, {reservation.ErrInvalidKey, scsi.InvalidParameter},
-	{reservation.ErrFull, scsi.TooManyRegistrations}, {unix.ENOSPC, scsi.NoSpace}, {unix.EDQUOT, scsi.NoSpace},
-}
-
-func resultOf(err error, kind target.Kind) scsi.Result {
-	if err == nil {
-		return scsi.Good
-	}
-	for _, r := range results {
-		if errors.Is(err, r.cause) {
-			return r.result
-		}
-	}
-	switch {
-	case !target.IsVolumeFault(err):
-		return scsi.InvalidField
-	case kind < target.Write:
-		return scsi.ReadError
-	case kind == target.Reserve:
-		return scsi.InternalFailure
-	}
-	return scsi.WriteError
+var results = target.Statuses[scsi.Result]{
+	ByCause: map[error]scsi.Result{
+		target.ErrOutOfRange: scsi.OutOfRange, target.ErrReadOnly: scsi.WriteProtected,
+		target.ErrMiscompare: scsi.DataDiffers, target.ErrAborted: scsi.AbortedCommand,
+		target.ErrRemoved: scsi.NoSuchLUN, reservation.ErrConflict: scsi.ReservationConflict,
+		reservation.ErrInvalidRelease: scsi.InvalidRelease, reservation.ErrInvalidKey: scsi.InvalidParameter,
+		reservation.ErrFull: scsi.TooManyRegistrations,
+	},
+	Refused: scsi.InvalidField, NoSpace: scsi.NoSpace,
+	ReadFault: scsi.ReadError, WriteFault: scsi.WriteError, ReserveFault: scsi.InternalFailure,
 }
 
 // reply answers with a page, cut to the CDB's allocation length and to the host's buffer.
@@ -267,7 +244,7 @@ func (t *Task) finish(result scsi.Result) {
 func (t *Task) succeed() { t.finish(scsi.Good) }
 
 func (t *Task) complete(data rdma.Local) {
-	q, mourners := t.queue, t.mourners
+	q, whenGone := t.queue, t.whenGone
 	// A command that the end of its connection or session cut short is for the next one to settle, since a
 	// host would take a failure as final.
 	if q.retire(t); t.aborted || t.Result == scsi.AbortedCommand || q.nexus.attachment.Ended() {
@@ -276,7 +253,7 @@ func (t *Task) complete(data rdma.Local) {
 	} else {
 		q.transport.Respond(t, data)
 	}
-	for _, tell := range mourners {
+	for _, tell := range whenGone {
 		tell()
 	}
 	if q.dormant.Len() > 0 {
