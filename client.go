@@ -73,7 +73,7 @@ func (c *Client) Open(ctx context.Context, url string) (*Device, error) {
 	if err != nil {
 		return nil, fmt.Errorf("cannot open %s: %w", l.display, advise(err))
 	}
-	return &Device{shared: &shared{client: c, location: l, session: session, patching: make(chan struct{}, 1)}}, nil
+	return &Device{openVolume: &openVolume{client: c, location: l, session: session, patching: make(chan struct{}, 1)}}, nil
 }
 
 // connect holds the client's engine if it succeeds.

@@ -33,11 +33,12 @@ type Info = initiator.Info
 // When a context ends, the call returns at once and its slice is free. A write may then still happen, but
 // before any later write through these methods.
 type Device struct {
-	*shared
+	*openVolume
 	urgent bool
 }
 
-type shared struct {
+// openVolume is what a device shares with its HighPriority twin.
+type openVolume struct {
 	client    *Client
 	location  *location
 	session   *initiator.Session
@@ -53,7 +54,7 @@ func (d *Device) Size() int64 { return d.session.Info().Size }
 
 // HighPriority returns the same device, except that its calls go to a poll queue, where the caller reaps
 // its own completion without sleeping. Without poll queues (nr_poll_queues in the URL) nothing changes.
-func (d *Device) HighPriority() *Device { return &Device{d.shared, true} }
+func (d *Device) HighPriority() *Device { return &Device{d.openVolume, true} }
 
 func (d *Device) do(ctx context.Context, r Request) error { return d.session.Do(ctx, &r, d.urgent) }
 

@@ -14,8 +14,6 @@ import (
 	"github.com/millrace-storage/millrace/internal/load"
 )
 
-func init() { commands = append(commands, benchCommand) }
-
 func benchCommand() *cobra.Command {
 	job := load.Job{BlockSize: 4096}
 	var force, asJSON bool

@@ -11,8 +11,6 @@ import (
 	"github.com/millrace-storage/millrace/internal/transfer"
 )
 
-func init() { commands = append(commands, cpCommand) }
-
 func cpCommand() *cobra.Command {
 	var options transfer.Options
 	c := &cobra.Command{

@@ -13,8 +13,6 @@ import (
 	"github.com/millrace-storage/millrace/internal/doctor"
 )
 
-func init() { commands = append(commands, doctorCommand) }
-
 func doctorCommand() *cobra.Command {
 	c := &cobra.Command{
 		Use:   "doctor",

@@ -14,8 +14,6 @@ import (
 	"github.com/millrace-storage/millrace"
 )
 
-func init() { commands = append(commands, infoCommand) }
-
 func infoCommand() *cobra.Command {
 	var asJSON bool
 	c := &cobra.Command{

@@ -11,10 +11,10 @@ import (
 
 	"github.com/spf13/cobra"
 	"golang.org/x/sys/unix"
-)
 
-// commands is filled at start-up, by one file per command.
-var commands []func() *cobra.Command
+	_ "github.com/millrace-storage/millrace/hardware"   // RDMA cards
+	_ "github.com/millrace-storage/millrace/volume/rbd" // rbd:POOL/IMAGE
+)
 
 // exitStatus ends the program with a status, and nothing more to say.
 type exitStatus int
@@ -50,8 +50,7 @@ func newRoot() *cobra.Command {
 	root.SetFlagErrorFunc(func(c *cobra.Command, err error) error {
 		return fmt.Errorf("%w: see %s --help", err, c.CommandPath())
 	})
-	for _, command := range commands {
-		root.AddCommand(command())
-	}
+	root.AddCommand(serveCommand(), infoCommand(), cpCommand(), benchCommand(), mapCommand(),
+		statusCommand(), topCommand(), reloadCommand(), doctorCommand(), versionCommand(), manualCommand())
 	return root
 }

@@ -10,8 +10,6 @@ import (
 	"github.com/spf13/pflag"
 )
 
-func init() { commands = append(commands, manualCommand) }
-
 func manualCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:    "manual",

@@ -13,8 +13,6 @@ import (
 	"github.com/millrace-storage/millrace/internal/ublk"
 )
 
-func init() { commands = append(commands, mapCommand) }
-
 func mapCommand() *cobra.Command {
 	c := &cobra.Command{
 		Use:   "map URL",

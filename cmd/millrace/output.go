@@ -58,3 +58,15 @@ func printJSON(w io.Writer, value any) error {
 func newLogger() *slog.Logger { return slog.New(slog.NewTextHandler(os.Stderr, nil)) }
 
 func newClient() *millrace.Client { return &millrace.Client{Logger: newLogger()} }
+
+func printEndpoints(out io.Writer, endpoints []millrace.Endpoint) {
+	carriers := map[string]string{
+		"tcp": "TCP", "software": "software RDMA (iWARP)", "hardware": "RDMA card", "hardware+software": "RDMA card, and software RDMA (iWARP)",
+	}
+	for _, e := range endpoints {
+		fmt.Fprintf(out, "%s  on %s\n", e.URL, carriers[e.Fabric])
+		if e.Connect != "" {
+			fmt.Fprintf(out, "    %s\n", e.Connect)
+		}
+	}
+}

@@ -7,8 +7,6 @@ import (
 	"github.com/spf13/cobra"
 )
 
-func init() { commands = append(commands, reloadCommand) }
-
 func reloadCommand() *cobra.Command {
 	c := &cobra.Command{
 		Use:   "reload",

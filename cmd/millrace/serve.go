@@ -2,8 +2,6 @@ package main
 
 import (
 	"errors"
-	"fmt"
-	"io"
 	"runtime"
 	"strconv"
 	"strings"
@@ -14,8 +12,6 @@ import (
 	"github.com/millrace-storage/millrace"
 	"github.com/millrace-storage/millrace/internal/configfile"
 )
-
-func init() { commands = append(commands, serveCommand) }
 
 // cores is taken before serve raises GOMAXPROCS.
 var cores = min(runtime.NumCPU(), runtime.GOMAXPROCS(0))
@@ -115,16 +111,4 @@ func must[T any](value T, err error) T {
 		panic(err)
 	}
 	return value
-}
-
-func printEndpoints(out io.Writer, endpoints []millrace.Endpoint) {
-	carriers := map[string]string{
-		"tcp": "TCP", "software": "software RDMA (iWARP)", "hardware": "RDMA card", "hardware+software": "RDMA card, and software RDMA (iWARP)",
-	}
-	for _, e := range endpoints {
-		fmt.Fprintf(out, "%s  on %s\n", e.URL, carriers[e.Fabric])
-		if e.Connect != "" {
-			fmt.Fprintf(out, "    %s\n", e.Connect)
-		}
-	}
 }

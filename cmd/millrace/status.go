@@ -14,8 +14,6 @@ import (
 	"github.com/millrace-storage/millrace"
 )
 
-func init() { commands = append(commands, statusCommand) }
-
 func statusCommand() *cobra.Command {
 	c := &cobra.Command{Use: "status", Short: "Show a running server's volumes, hosts and vectors", Args: exactArgs(0)}
 	which, asJSON := addSelector(c), c.Flags().Bool("json", false, "print JSON")

@@ -21,8 +21,6 @@ import (
 	"github.com/millrace-storage/millrace/internal/control"
 )
 
-func init() { commands = append(commands, topCommand) }
-
 func topCommand() *cobra.Command {
 	c := &cobra.Command{
 		Use:   "top",

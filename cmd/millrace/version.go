@@ -9,8 +9,6 @@ import (
 	"github.com/spf13/cobra"
 )
 
-func init() { commands = append(commands, versionCommand) }
-
 // version may be set by the linker. Otherwise it is what the Go tool recorded.
 var version string
 

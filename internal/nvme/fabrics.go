@@ -88,12 +88,11 @@ type RDMAReject struct{ Format, Status uint16 }
 
 // Values of RDMAReject.Status.
 const (
-	RejectLength      = 1
-	RejectFormat      = 2
-	RejectSendSize    = 4
-	RejectReceiveSize = 5
-	RejectResources   = 6
-	RejectReadDepth   = 7
+	RejectLength    = 1
+	RejectFormat    = 2
+	RejectSendSize  = 4
+	RejectResources = 6
+	RejectReadDepth = 7
 )
 
 // Transport types in a discovery entry.

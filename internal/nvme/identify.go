@@ -13,7 +13,6 @@ const (
 
 // Types of namespace identification descriptors.
 const (
-	DescriptorEUI64 = 1
 	DescriptorNGUID = 2
 	DescriptorUUID  = 3
 )
@@ -58,8 +57,7 @@ const (
 	SGLsKeyed  = 1 << 2 // SGLS
 	SGLsOffset = 1 << 20
 
-	NamespaceThin    = 1 << 0 // NSFEAT
-	NamespaceAtomics = 1 << 1
+	NamespaceAtomics = 1 << 1 // NSFEAT
 	NamespaceOptimal = 1 << 4
 )
 

@@ -1,3 +1,0 @@
-package main
-
-import _ "github.com/millrace-storage/millrace/volume/rbd" // rbd:POOL/IMAGE
