@@ -48,6 +48,7 @@ func TestErrorsNameTheLineAndTheCause(t *testing.T) {
 	for text, want := range map[string]string{
 		"# nothing yet\n":                                          "f has no settings",
 		"version = 2\nnew_key = 1":                                 "f:1: this release reads only version = 1",
+		"version = '1'":                                            "f:1: version must be a whole number",
 		"\nname = \"nas":                                           "f:2: not valid TOML",
 		"name = 'caf\xe9'":                                         "save the file as UTF-8",
 		"name =\u00a0'a'":                                          "f:1: not valid TOML: U+00A0 at column 7",

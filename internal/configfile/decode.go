@@ -31,7 +31,7 @@ func fault(key, format string, args ...any) error {
 
 func (d *decoder) document(document Table) (err error) {
 	// A later format may have keys that this one lacks, so its version is the error to report.
-	if version, stated := document["version"]; stated && version != int64(Version) {
+	if version, stated := document["version"].(int64); stated && version != Version {
 		return fault("version", "this release reads only version = %d", Version)
 	}
 	e := &d.Engine
