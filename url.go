@@ -52,14 +52,13 @@ func IsURL(text string) bool {
 func parseURL(text string) (*location, error) {
 	const example = "write it as in nvme+rdma://HOST/NAME"
 	u, err := url.Parse(strings.TrimSpace(text))
-	if err != nil { // the error quotes the URL, which may hold a secret
-		return nil, fmt.Errorf("bad URL: %w: %s", errors.Unwrap(err), example)
-	}
-	if u.Scheme == "" || u.Hostname() == "" {
-		return nil, fmt.Errorf("the URL has no scheme or no host: %s", example)
-	}
-	if u.User != nil || u.Fragment != "" {
+	switch {
+	case err != nil && strings.Contains(text, "@"), err == nil && (u.User != nil || u.Fragment != ""):
 		return nil, errors.New("a URL takes no user, password or #: options follow a ?, and a # in a name is %23")
+	case err != nil: // only its cause, since it quotes the whole URL
+		return nil, fmt.Errorf("bad URL: %w: %s", errors.Unwrap(err), example)
+	case u.Scheme == "" || u.Hostname() == "":
+		return nil, fmt.Errorf("the URL has no scheme or no host: %s", example)
 	}
 	l := &location{display: (&url.URL{Scheme: u.Scheme, Host: u.Host, Path: u.Path}).String()}
 	var binding protocol.Binding

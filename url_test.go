@@ -28,3 +28,12 @@ func FuzzParseURL(f *testing.F) {
 		}
 	})
 }
+
+func TestAPasswordInAURLIsNotRepeated(t *testing.T) {
+	// The first is libiscsi's form.
+	for _, text := range []string{"iscsi://user%hunter2@host/disk", "iscsi://user:hunter/2@host/disk", "iscsi://user:hunter2@host/disk"} {
+		if _, err := parseURL(text); err == nil || !strings.Contains(err.Error(), "takes no user") || strings.Contains(err.Error(), "hu") {
+			t.Errorf("%s: %v", text, err)
+		}
+	}
+}
