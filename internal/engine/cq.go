@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/millrace-storage/millrace/internal/fifo"
 	"github.com/millrace-storage/millrace/internal/rdma"
 )
 
@@ -46,10 +47,9 @@ type completionQueue struct {
 	reserved, headroom int // under setupMu
 
 	// On the loop:
-	slots     []slot
-	freeSlots []uint32
-	byQP      map[uint32]*Conn
-	last      *Conn // the most recent hit in byQP
+	slots fifo.Table[slot]
+	byQP  map[uint32]*Conn
+	last  *Conn // the most recent hit in byQP
 }
 
 type slot struct {
@@ -139,23 +139,17 @@ func (cq *completionQueue) close() {
 // attach makes c the owner of its QP's completions.
 func (cq *completionQueue) attach(c *Conn) {
 	cq.drain() // the QP's number may have had an earlier owner
-	if len(cq.freeSlots) == 0 {
-		cq.freeSlots = append(cq.freeSlots, uint32(len(cq.slots)))
-		cq.slots = append(cq.slots, slot{})
-	}
-	index := cq.freeSlots[len(cq.freeSlots)-1]
-	cq.freeSlots = cq.freeSlots[:len(cq.freeSlots)-1]
-	cq.slots[index].conn = c
-	c.id = uint64(index)<<idSlotShift | uint64(cq.slots[index].generation)<<idNumberBits
+	index, s := cq.slots.Take()
+	s.conn, c.id = c, uint64(index)<<idSlotShift|uint64(s.generation)<<idNumberBits
 	cq.byQP[c.number], cq.last = c, nil
 }
 
 // detach forgets a destroyed QP.
 func (cq *completionQueue) detach(c *Conn) {
 	cq.drain()
-	index := uint32(c.id >> idSlotShift & idSlotMask)
-	cq.slots[index] = slot{generation: (cq.slots[index].generation + 1) & idGenerationMask}
-	cq.freeSlots = append(cq.freeSlots, index)
+	index := int(c.id >> idSlotShift & idSlotMask)
+	cq.slots.Items[index] = slot{generation: (cq.slots.Items[index].generation + 1) & idGenerationMask}
+	cq.slots.Return(index)
 	if cq.last = nil; cq.byQP[c.number] == c {
 		delete(cq.byQP, c.number)
 	}
@@ -208,7 +202,7 @@ func (cq *completionQueue) dispatch(wc *rdma.Completion) {
 		}
 		return
 	}
-	c := cq.slots[wc.ID>>idSlotShift&idSlotMask].conn
+	c := cq.slots.Items[wc.ID>>idSlotShift&idSlotMask].conn
 	switch {
 	case c == nil || c.id != wc.ID&^(idKindMask|idNumberMask):
 	case wc.ID&idKindMask == idSend:

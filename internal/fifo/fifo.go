@@ -1,5 +1,5 @@
-// Package fifo has the queue and the free list of the I/O path. Both grow on demand, so that an idle
-// owner holds little and a busy one stops allocating. Neither is safe for concurrent use.
+// Package fifo has the queue, the free list and the tag table of the I/O path. They grow on demand, so that an
+// idle owner holds little and a busy one stops allocating. None is safe for concurrent use.
 package fifo
 
 // Queue is a first-in, first-out ring. The zero value is empty.

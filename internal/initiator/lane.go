@@ -47,8 +47,8 @@ type Port struct {
 	lane     *lane
 	path     *Path
 	channel  Channel
-	requests []*Request // by tag
-	freeTags []int
+	requests fifo.Table[*Request] // by tag
+	depth    int
 	full     bool // the channel has refused a request
 	latency  time.Duration
 }
@@ -56,25 +56,15 @@ type Port struct {
 // Open gives the port its channel, and the number of requests that may be in flight. Requests flow once
 // Connect has returned.
 func (p *Port) Open(channel Channel, depth int) {
-	p.Vector.Call(func() {
-		p.channel, p.requests = channel, make([]*Request, depth)
-		for tag := depth - 1; tag >= 0; tag-- {
-			p.freeTags = append(p.freeTags, tag)
-		}
-	})
+	p.Vector.Call(func() { p.channel, p.depth = channel, depth })
 }
 
 // Request returns the request in flight under a tag that came from the server, or nil.
-func (p *Port) Request(tag int) *Request {
-	if uint(tag) < uint(len(p.requests)) {
-		return p.requests[tag]
-	}
-	return nil
-}
+func (p *Port) Request(tag int) *Request { return p.requests.Get(tag) }
 
 // Complete returns a request to its owner. The driver is done with its Data. It may be called during Issue.
 func (p *Port) Complete(tag int, err error) {
-	r := p.take(tag)
+	r := p.requests.Remove(tag)
 	p.latency += (p.Vector.Now() - r.issued - p.latency) / 8
 	r.Err = err
 	r.owner.finished(r)
@@ -83,7 +73,7 @@ func (p *Port) Complete(tag int, err error) {
 
 // Retry sends a request again, for a status that calls for that, within the time that a request may take.
 func (p *Port) Retry(tag int, cause error) {
-	p.lane.retry(p.take(tag), cause)
+	p.lane.retry(p.requests.Remove(tag), cause)
 	p.lane.dispatch()
 }
 
@@ -93,14 +83,7 @@ func (p *Port) Resume() {
 	p.lane.dispatch()
 }
 
-func (p *Port) take(tag int) *Request {
-	r := p.requests[tag]
-	p.requests[tag] = nil
-	p.freeTags = append(p.freeTags, tag)
-	return r
-}
-
-func (p *Port) inFlight() int { return len(p.requests) - len(p.freeTags) }
+func (p *Port) inFlight() int { return p.requests.Taken() }
 
 func (l *lane) submit(r *Request) {
 	if r.Err = l.failure; r.Err == nil {
@@ -125,13 +108,13 @@ func (l *lane) dispatch() {
 		if p == nil {
 			break
 		}
-		r, last := *l.waiting.At(0), len(p.freeTags)-1
-		tag := p.freeTags[last]
-		p.freeTags, p.requests[tag], r.issued = p.freeTags[:last], r, l.vector.Now()
+		r := *l.waiting.At(0)
+		tag, entry := p.requests.Take()
+		*entry, r.issued = r, l.vector.Now()
 		if p.channel.Issue(tag, r) {
 			l.waiting.Pop()
 		} else {
-			p.take(tag)
+			p.requests.Remove(tag)
 			p.full = true
 		}
 	}
@@ -154,7 +137,7 @@ func (l *lane) choose() (best *Port) {
 			p = l.ports[(l.turn+i)%len(l.ports)]
 		}
 		switch {
-		case p.full || len(p.freeTags) == 0:
+		case p.full || p.inFlight() == p.depth:
 		case best == nil,
 			policy == FewestInFlight && p.inFlight() < best.inFlight(),
 			policy == LowestLatency && p.latency < best.latency:
@@ -179,14 +162,14 @@ func (l *lane) retry(r *Request, cause error) {
 
 // recall takes back what was in flight on a port whose link is closed.
 func (l *lane) recall(p *Port, cause error) {
-	for tag, r := range p.requests {
+	for tag, r := range p.requests.Items {
 		switch {
 		case r == nil:
 		case r.Op == CompareAndWrite && l.failure == nil: // a second attempt could miscompare against the first
 			r.Err = fmt.Errorf("%w, and the compare-and-write may or may not have happened: %w", ErrDisconnected, cause)
-			r.owner.finished(p.take(tag))
+			r.owner.finished(p.requests.Remove(tag))
 		default:
-			l.retry(p.take(tag), fmt.Errorf("%w: %w", ErrDisconnected, cause))
+			l.retry(p.requests.Remove(tag), fmt.Errorf("%w: %w", ErrDisconnected, cause))
 		}
 	}
 	l.dispatch()
@@ -217,7 +200,7 @@ func (w *watchdog) Run() {
 		busy = busy || p.inFlight() > 0
 		overdue := func(r *Request) bool { return r != nil && l.vector.Now()-r.issued > timeout }
 		starved := p.inFlight() == 0 && l.waiting.Len() > 0 && l.vector.Now()-(*l.waiting.At(0)).born > timeout
-		if starved || slices.ContainsFunc(p.requests, overdue) {
+		if starved || slices.ContainsFunc(p.requests.Items, overdue) {
 			p.path.Fail(fmt.Errorf("no answer within %v", timeout))
 		}
 	}

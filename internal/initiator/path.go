@@ -118,7 +118,7 @@ func (r *route) down(p *Path, cause error, orderly bool) {
 	writing := false
 	for _, port := range p.Ports {
 		port.Vector.Call(func() {
-			writing = writing || slices.ContainsFunc(port.requests, func(r *Request) bool { return r != nil && r.Op != Read })
+			writing = writing || slices.ContainsFunc(port.requests.Items, func(r *Request) bool { return r != nil && r.Op != Read })
 		})
 	}
 	_, fenced := p.link.(Fencer)

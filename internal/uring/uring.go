@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/millrace-storage/millrace/internal/fifo"
 	"github.com/millrace-storage/millrace/internal/reactor"
 )
 
@@ -87,8 +88,7 @@ type Ring struct {
 	tail, unsubmitted uint32
 	scheduled         bool
 	retry             reactor.Timer
-	owners            []Completer
-	free              []uint32
+	owners            fifo.Table[Completer]
 }
 
 // New sets up a ring for the given number of operations at once, a power of two. A wide ring has 128-byte
@@ -111,10 +111,6 @@ func New(loop *reactor.Loop, entries uint32, wide bool) (*Ring, error) {
 	if err != nil {
 		r.release()
 		return nil, fmt.Errorf("set up io_uring: %w", err)
-	}
-	r.owners = make([]Completer, p.sqEntries)
-	for slot := range p.sqEntries {
-		r.free = append(r.free, slot)
 	}
 	if loop != nil {
 		loop.AddPoller(r)
@@ -164,13 +160,11 @@ func (r *Ring) release() {
 // Next returns a cleared entry to fill, or nil if the ring is full. It is submitted when the running
 // handler returns.
 func (r *Ring) Next(owner Completer) *Entry {
-	last := len(r.free) - 1
-	if last < 0 {
+	if r.owners.Taken() > int(r.sqMask) {
 		return nil
 	}
-	slot := r.free[last]
-	r.free = r.free[:last]
-	r.owners[slot] = owner
+	slot, item := r.owners.Take()
+	*item = owner
 	raw := r.sqes[(r.tail&r.sqMask)*r.entrySize:][:r.entrySize]
 	clear(raw)
 	entry := (*Entry)(unsafe.Pointer(&raw[0]))
@@ -238,10 +232,7 @@ func (r *Ring) Poll() bool {
 		}
 		c := r.completions[int(head)&(len(r.completions)-1)]
 		r.cqHead.Store(head + 1)
-		owner := r.owners[c.userData]
-		r.owners[c.userData] = nil
-		r.free = append(r.free, uint32(c.userData))
-		owner.Completed(c.result)
+		r.owners.Remove(int(c.userData)).Completed(c.result)
 	}
 	return handled > 0
 }

@@ -4,6 +4,7 @@ import (
 	"net"
 
 	"github.com/millrace-storage/millrace/internal/engine"
+	"github.com/millrace-storage/millrace/internal/fifo"
 	"github.com/millrace-storage/millrace/internal/nvme"
 	"github.com/millrace-storage/millrace/internal/nvme/nvmetcp"
 	"github.com/millrace-storage/millrace/internal/rdma"
@@ -12,8 +13,7 @@ import (
 type tcpQueue struct {
 	queue
 	nvmetcp.Wire
-	awaiting []*command // by transfer tag: those whose R2T is open
-	freeTags []uint16
+	awaiting fifo.Table[*command] // by transfer tag: those whose R2T is open
 	arriving nvmetcp.Transfer
 	encoded  [nvme.CompletionSize]byte
 }
@@ -40,21 +40,16 @@ func (*tcpQueue) kind() uint8              { return nvme.TransportTCP }
 func (*tcpQueue) describes(sgl uint8) bool { return sgl == nvme.SGLTransport }
 
 func (q *tcpQueue) fetch(c *command) {
-	if len(q.freeTags) == 0 {
-		q.freeTags = append(q.freeTags, uint16(len(q.awaiting)))
-		q.awaiting = append(q.awaiting, nil)
-	}
-	tag := q.freeTags[len(q.freeTags)-1]
-	q.freeTags, q.awaiting[tag] = q.freeTags[:len(q.freeTags)-1], c
-	c.received, c.damaged = 0, false
-	q.SendTransfer(nvmetcp.R2T, 0, nvmetcp.Transfer{Command: c.ID(), Tag: tag, Length: c.sgl.Length}, rdma.Local{})
+	tag, entry := q.awaiting.Take()
+	*entry, c.received, c.damaged = c, 0, false
+	q.SendTransfer(nvmetcp.R2T, 0, nvmetcp.Transfer{Command: c.ID(), Tag: uint16(tag), Length: c.sgl.Length}, rdma.Local{})
 }
 
 func (q *tcpQueue) Destination(t nvmetcp.Transfer, _ uint8) ([]byte, nvmetcp.Fault) {
-	if int(t.Tag) >= len(q.awaiting) || q.awaiting[t.Tag] == nil || q.awaiting[t.Tag].ID() != t.Command {
+	c := q.awaiting.Get(int(t.Tag))
+	if c == nil || c.ID() != t.Command {
 		return nil, nvmetcp.FaultField
 	}
-	c := q.awaiting[t.Tag]
 	rest := c.data.Bytes[c.received:]
 	if int(t.Offset) != c.received || int(t.Length) > len(rest) {
 		return nil, nvmetcp.FaultRange
@@ -64,13 +59,13 @@ func (q *tcpQueue) Destination(t nvmetcp.Transfer, _ uint8) ([]byte, nvmetcp.Fau
 }
 
 func (q *tcpQueue) Arrived(intact bool) nvmetcp.Fault {
-	tag := q.arriving.Tag
-	c := q.awaiting[tag]
+	tag := int(q.arriving.Tag)
+	c := q.awaiting.Items[tag]
 	c.damaged = c.damaged || !intact
 	if c.received += int(q.arriving.Length); c.received < len(c.data.Bytes) {
 		return 0
 	}
-	q.awaiting[tag], q.freeTags = nil, append(q.freeTags, tag)
+	q.awaiting.Remove(tag)
 	if c.damaged {
 		c.fetched(nvme.TransientError)
 	} else {
@@ -107,7 +102,7 @@ func (s *tcpSent) Run() { (*command)(s).release() }
 
 func (q *tcpQueue) Closed(cause error) {
 	q.queue.Closed(cause)
-	for _, c := range q.awaiting {
+	for _, c := range q.awaiting.Items {
 		if c != nil {
 			c.fetched(net.ErrClosed)
 		}

@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/millrace-storage/millrace/internal/fifo"
 	"github.com/millrace-storage/millrace/internal/rdma"
 	"github.com/millrace-storage/millrace/internal/reactor"
 	"github.com/millrace-storage/millrace/internal/stream"
@@ -39,10 +40,9 @@ type qp struct {
 	nudge   reactor.Timer
 	nudges  int
 
-	bindings     []binding
-	freeBindings []uint32
-	lastRegion   *region
-	lastRegions  *map[uint32]*region // the table in which lastRegion was found
+	bindings    fifo.Table[binding]
+	lastRegion  *region
+	lastRegions *map[uint32]*region // the table in which lastRegion was found
 
 	transmitter
 	receiver
@@ -136,14 +136,8 @@ func (q *qp) complete(id uint64, status rdma.Status) *rdma.Completion {
 }
 
 func (q *qp) Bind(memory []byte, access rdma.Access) rdma.Remote {
-	if len(q.freeBindings) == 0 {
-		q.freeBindings = append(q.freeBindings, uint32(len(q.bindings)))
-		q.bindings = append(q.bindings, binding{key: uint32(len(q.bindings))})
-	}
-	last := len(q.freeBindings) - 1
-	b := &q.bindings[q.freeBindings[last]]
-	q.freeBindings = q.freeBindings[:last]
-	if b.key += 1 << bindingIndexBits; b.key&regionKeyBit != 0 {
+	index, b := q.bindings.Take()
+	if b.key = (b.key | uint32(index)) + 1<<bindingIndexBits; b.key&regionKeyBit != 0 {
 		b.key = b.key&^regionKeyBit | 1<<bindingIndexBits // never zero
 	}
 	b.memory, b.access, b.busyUntil = memory, access, 0
@@ -156,12 +150,12 @@ func (q *qp) Unbind(key uint32) {
 		q.stream.Abort(errKeyBusy)
 	}
 	b.memory, b.access = nil, 0
-	q.freeBindings = append(q.freeBindings, key&(1<<bindingIndexBits-1))
+	q.bindings.Return(int(key & (1<<bindingIndexBits - 1)))
 }
 
 func (q *qp) binding(key uint32) *binding {
-	if index := int(key & (1<<bindingIndexBits - 1)); index < len(q.bindings) && q.bindings[index].key == key {
-		return &q.bindings[index]
+	if index := int(key & (1<<bindingIndexBits - 1)); index < len(q.bindings.Items) && q.bindings.Items[index].key == key {
+		return &q.bindings.Items[index]
 	}
 	return nil
 }
