@@ -62,7 +62,13 @@ func TestWritesReportTheirChangeAndVerifier(t *testing.T) {
 			nfs.SkipChange(r)
 			return r.Uint64()
 		}
-		if after.Size != 8 || count != 5 || committed != nfs.Unstable || commit() != verifier {
+		var system unix.Statfs_t
+		must(s, unix.Statfs(s.dir, &system))
+		stability := uint32(nfs.Unstable)
+		if system.Type == unix.TMPFS_MAGIC {
+			stability = nfs.FileSync
+		}
+		if after.Size != 8 || count != 5 || committed != stability || commit() != verifier {
 			t.Errorf("size %d, count %d, committed %d, or the verifier changed", after.Size, count, committed)
 		}
 		s.restart()

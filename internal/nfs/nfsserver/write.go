@@ -66,7 +66,8 @@ func (r *request) concludeWrite(change *nfs.Change, verifier uint64) {
 		return
 	}
 	committed := uint32(nfs.Unstable)
-	if r.moved = len(r.write.Data); r.write.Stable {
+	// A sync adds nothing in memory, and saying so spares the host a copy of the data and a COMMIT.
+	if r.moved = len(r.write.Data); r.write.Stable || r.session.InMemory {
 		committed = nfs.FileSync
 	}
 	r.Results.Uint32(uint32(r.moved), committed)
