@@ -59,6 +59,8 @@ soft_rdma() {
   local old
   for old in $(ls /sys/class/infiniband 2>/dev/null); do rdma link delete "$old"; done
   if [[ $1 == rxe ]]; then modprobe rdma_rxe; else modprobe siw; fi
+  # Linux's initiators fail on siw when they happen to draw the port of a connection that lingers.
+  put /proc/sys/net/ipv4/tcp_max_tw_buckets 0
   rdma link add "${1}0" type "$1" netdev eth0
 }
 

@@ -20,6 +20,16 @@ for device in rxe siw; do
   passed "our host against nvmet over $device"
 done
 
+serve_nvmet /dev/shm/nvmet.img rdma
+ports=$(</proc/sys/net/ipv4/ip_local_port_range)
+put /proc/sys/net/ipv4/ip_local_port_range '40000 40039'
+for _ in {1..20}; do exec {held}<>/dev/tcp/$GUEST/4420; holders+=("$held"); done
+millrace info "nvme+rdma://$GUEST/lab?nr_io_queues=4" >/dev/null
+for held in "${holders[@]}"; do exec {held}>&-; done
+put /proc/sys/net/ipv4/ip_local_port_range "$ports"
+stop_nvmet
+passed "our host on an iWARP card, while TCP has half of the ports"
+
 start_server guest /dev/shm/disk.img --protocols nvme --fabric hardware
 disk=$(new_disk $(printed nvme+rdma disk))
 fio_verify "$disk" --size=4M

@@ -22,6 +22,7 @@ import (
 const (
 	listenBacklog       = 1024
 	resolveMilliseconds = 5000
+	maxPortDraws        = 64
 )
 
 // provider is the process's one connection manager channel.
@@ -172,7 +173,34 @@ func (l *listener) Address() netip.AddrPort { return l.address }
 func (l *listener) HoldsTCPPort() bool      { return l.iwarp }
 func (l *listener) Close()                  { l.close.Do(func() { l.provider.destroyID(l.id) }) }
 
+// Dial draws again while the connection manager picks a port that TCP has. An iWARP connection needs that
+// port too, and would fail only after its queues were built.
 func (p *provider) Dial(ctx context.Context, local netip.Addr, remote netip.AddrPort) (rdma.Link, error) {
+	for draws := 1; ; draws++ {
+		l, err := p.resolve(ctx, local, remote)
+		if err != nil {
+			return nil, err
+		}
+		if l.id.verbs.device.transport != transportIWARP || draws == maxPortDraws || !takenByTCP(l.local) {
+			return l, nil
+		}
+		l.Close()
+	}
+}
+
+// takenByTCP also counts a connection that has ended and still lingers.
+func takenByTCP(address netip.AddrPort) bool {
+	raw := sockaddr(address)
+	fd, err := unix.Socket(int(binary.NativeEndian.Uint16(raw[:])), unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return false
+	}
+	defer unix.Close(fd)
+	_, _, errno := unix.Syscall(unix.SYS_BIND, uintptr(fd), uintptr(unsafe.Pointer(raw)), uintptr(len(raw)))
+	return errno == unix.EADDRINUSE
+}
+
+func (p *provider) resolve(ctx context.Context, local netip.Addr, remote netip.AddrPort) (*link, error) {
 	id, err := p.newID()
 	if err != nil {
 		return nil, err
