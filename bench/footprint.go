@@ -11,6 +11,7 @@ import (
 const (
 	coreShare = "% of a core"
 	mebibytes = "MiB"
+	ownMiB    = "MiB of it not program files"
 )
 
 func init() {
@@ -19,7 +20,7 @@ func init() {
 	register(
 		comparison{name: "footprint/steady-cpu", title: "server CPU at 10,000 reads a second", unit: coreShare, lower: true, goal: 4,
 			ours: steadyCPU(ourNVMeTCP), peers: []contender{steadyCPU(spdkInMemory[0])}},
-		comparison{name: "footprint/idle", title: "besides the volume, with 64 idle connections (ours on RDMA)", unit: mebibytes, also: []string{coreShare}, lower: true, goal: 10,
+		comparison{name: "footprint/idle", title: "besides the volume, with 64 idle connections (ours on RDMA)", unit: mebibytes, also: []string{ownMiB, coreShare}, lower: true, goal: 10,
 			ours: idle(ours, 64, 0), peers: []contender{idle(theirs, 64, volumeSize)}},
 	)
 }
@@ -55,7 +56,8 @@ func idle(t target, connections int, volumeBytes float64) contender {
 			defer device.Close()
 			time.Sleep(*duration / 5)
 			share := t.shareOfCore(func() { time.Sleep(2 * *duration) })
-			return figures{coreShare: share, mebibytes: t.residentKiB()/1024 - volumeBytes/(1<<20)}, nil
+			return figures{coreShare: share, mebibytes: t.residentKiB()/1024 - volumeBytes/(1<<20),
+				ownMiB: (t.memoryKiB("Pss_Anon")+t.memoryKiB("Pss_Shmem"))/1024 - volumeBytes/(1<<20)}, nil
 		})
 	}}
 }

@@ -180,8 +180,10 @@ func (s *server) cpu() (total time.Duration) {
 }
 
 // residentKiB returns the memory that it occupies.
-func (s *server) residentKiB() (kib float64) {
-	_, rest, _ := strings.Cut(s.proc("smaps_rollup"), "Rss:")
+func (s *server) residentKiB() float64 { return s.memoryKiB("Rss") }
+
+func (s *server) memoryKiB(kind string) (kib float64) {
+	_, rest, _ := strings.Cut(s.proc("smaps_rollup"), kind+":")
 	_, _ = fmt.Sscan(rest, &kib) // zero is plain to see
 	return kib
 }

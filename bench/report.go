@@ -40,7 +40,7 @@ func quantity(value float64, unit string) string {
 	return fmt.Sprintf("%.3g %s", value, unit)
 }
 
-// publish replaces each result's row in the page. A new row goes behind the last of its subject, or of all.
+// publish replaces each result's row in the page. A new row goes behind the last of its subject, or ends the first table.
 func publish(rows []row) error {
 	text, err := os.ReadFile(page)
 	if err != nil {
@@ -62,7 +62,8 @@ func publish(rows []row) error {
 		} else if kin := lastWith(subject + "/"); kin > 0 {
 			lines = slices.Insert(lines, kin+1, r.String())
 		} else {
-			lines = slices.Insert(lines, lastWith("")+1, r.String())
+			table := slices.Index(lines, strings.Split(tableHeader, "\n")[0])
+			lines = slices.Insert(lines, table+slices.Index(lines[table:], ""), r.String())
 		}
 	}
 	return errors.Join(os.WriteFile(page, []byte(strings.Join(lines, "\n")), 0o644), os.WriteFile(chart, draw(lines), 0o644))

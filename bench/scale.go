@@ -2,10 +2,13 @@ package main
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"io"
 	"net"
 	"net/netip"
+	"os"
+	"path/filepath"
 	"time"
 
 	"github.com/millrace-storage/millrace/internal/nvme"
@@ -25,6 +28,8 @@ func init() {
 			ours: amongRudePeers(besieged, rudePeers), peers: []contender{amongRudePeers(besieged, 0).called("alone")}},
 		comparison{name: "scale/volumes", title: "start-up, per volume, with 1,000", unit: microsEach, also: []string{perIdle}, lower: true, goal: 1,
 			ours: startUp(1000), peers: []contender{startUp(100).called("with 100")}},
+		comparison{name: "scale/reload", title: "millrace reload that adds a volume, per volume, with 1,000", unit: microsEach, also: []string{milliseconds}, lower: true, goal: 1,
+			ours: reloading(1000), peers: []contender{reloading(100).called("with 100")}},
 		comparison{name: "scale/connections", title: "connecting, per connection, with 1,000", unit: microsEach, also: []string{perIdle}, lower: true, goal: 1,
 			ours: connecting(besieged, 1000), peers: []contender{connecting(besieged, 100).called("with 100")}},
 	)
@@ -42,6 +47,33 @@ func startUp(volumes int) contender {
 		start := time.Now()
 		return s.useFresh(func() (figures, error) {
 			return figures{microsEach: float64(time.Since(start).Microseconds()) / float64(volumes), perIdle: s.residentKiB() / float64(volumes)}, nil
+		})
+	}}
+}
+
+func reloading(volumes int) contender {
+	added := 0
+	configure := func(dir string) error {
+		var text []byte
+		for i := range volumes - 1 + added {
+			text = fmt.Appendf(text, "[[volume]]\nname = 'v%d'\nsource = 'mem:1G'\n", i)
+		}
+		return os.WriteFile(filepath.Join(dir, "config.toml"), text, 0o600)
+	}
+	s := &server{name: "Millrace", command: func(port int, dir string) ([]string, error) {
+		argv, err := ourNVMe.command(port, dir)
+		return append(argv, "--config", filepath.Join(dir, "config.toml")), errors.Join(err, configure(dir))
+	}}
+	return contender{s.name, func() (figures, error) {
+		return s.use(func() (figures, error) {
+			added++
+			if err := configure(s.dir); err != nil {
+				return nil, err
+			}
+			start := time.Now()
+			_, err := execute("millrace", "reload", "--state-dir", s.dir)
+			took := time.Since(start).Seconds()
+			return figures{microsEach: took * 1e6 / float64(volumes), milliseconds: took * 1e3}, err
 		})
 	}}
 }

@@ -7,6 +7,6 @@ serve_nfsd /dev/shm/nfsd
 start_server guest /dev/shm/share --no-root-squash --port nfs=3049 --port nfs+rdma=30049
 mount_printed nfs+rdma share
 mount -t nfs -o vers=3,proto=rdma,port=20049,nolock,noacl $GUEST:/dev/shm/nfsd /media
-compare_rates nfs /mnt/file /media/file
+compare_rates rxe/nfs /mnt/file /media/file
 umount /mnt /media
 stop_server

@@ -7,6 +7,6 @@ serve_nvmet /dev/shm/nvmet.img rdma
 start_server guest /dev/shm/disk.img --protocols nvme --port nvme=4421
 ours=$(new_disk $(printed nvme+rdma disk))
 theirs=$(new_disk nvme connect -t rdma -a $GUEST -s 4420 -n "$LAB_NQN")
-compare_rates nvme "$ours" "$theirs"
+compare_rates rxe/nvme "$ours" "$theirs"
 disconnect_nvme
 stop_server

@@ -7,6 +7,6 @@ serve_rnbd always_invalidate=N # its faster mode
 start_server guest /dev/shm/disk.img --protocols rnbd --port rnbd=1235
 ours=$(new_disk eval "$(printed rnbd disk)")
 theirs=$(map_rnbd sessname=linux path=ip:$GUEST device_path="$(losetup -f --show /dev/shm/linux.img)")
-compare_rates rnbd "$ours" "$theirs"
+compare_rates rxe/rnbd "$ours" "$theirs"
 unmap_rnbd "$ours"; unmap_rnbd "$theirs"
 stop_server

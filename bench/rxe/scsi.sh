@@ -11,13 +11,13 @@ start_server guest /dev/shm/disk.img --protocols srp,iscsi --port srp=5556 --por
 
 ours=$(log_in srp disk)
 theirs=$(new_disk put /sys/class/infiniband_srp/*/add_target "id_ext=$half,ioc_guid=$half,dest=$GUEST:5555")
-compare_rates srp "$ours" "$theirs"
+compare_rates rxe/srp "$ours" "$theirs"
 log_out srp
 
 ours=$(log_in iser disk)
 node=(iscsiadm -m node -T "$LAB_IQN" -p $GUEST -I iser)
 "${node[@]}" -o new >/dev/null
 theirs=$(new_disk "${node[@]}" --login)
-compare_rates iser "$ours" "$theirs"
+compare_rates rxe/iser "$ours" "$theirs"
 log_out iser
 stop_server
