@@ -55,7 +55,7 @@ type Loop struct {
 	scratch  []byte
 	pipe     []int
 	stopped  bool
-	roused   bool // a follower was made runnable since the driver last yielded
+	roused   bool // a goroutine was made runnable since the driver last yielded
 
 	mailboxMu sync.Mutex
 	mailbox   []Task
@@ -154,7 +154,7 @@ func (l *Loop) rouse() {
 // Call runs f on the loop and waits for it. Call it off the loop. It reports false if the loop has stopped.
 func (l *Loop) Call(f func()) bool {
 	done := make(chan struct{})
-	if !l.Post(Func(func() { f(); close(done) })) {
+	if !l.Post(Func(func() { f(); close(done); l.roused = true })) {
 		return false
 	}
 	<-done
@@ -204,6 +204,7 @@ func (l *Loop) pollAll() (worked bool) {
 
 // turn gives every source one bounded chance, without blocking.
 func (l *Loop) turn() bool {
+	l.spin.shareTime(l.now)
 	l.now = Clock()
 	mail := l.readMail()
 	ready := l.checkDescriptors()
@@ -217,7 +218,7 @@ func (l *Loop) step() {
 	case !l.spin.worthwhile(l.now):
 		l.sleep()
 	case l.turn():
-		l.spin.worked()
+		l.spin.worked(l.now)
 	default:
 		l.spin.idled(l.now)
 	}
@@ -226,6 +227,7 @@ func (l *Loop) step() {
 // sleep arms the pollers, polls once more, and only then blocks: an event between the last poll and the
 // arming would raise no wake-up.
 func (l *Loop) sleep() {
+	l.spin.shareTime(l.now)
 	if l.roused {
 		// They wait in this thread's run queue, which a blocking call would hold up.
 		l.roused = false
@@ -251,7 +253,7 @@ func (l *Loop) sleep() {
 	l.asleep.Store(false)
 	l.Stats.Wakeups++
 	l.now = Clock()
-	l.spin.slept(l.now - before)
+	l.spin.slept(before, l.now)
 	l.readMail()
 	l.dispatch(n)
 	l.pollAll()

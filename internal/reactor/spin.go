@@ -4,19 +4,32 @@ import (
 	"runtime"
 	"sync/atomic"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
-// spinWindow is the longest gap that is worth polling through: a few times the cost of a wake-up.
-const spinWindow = 50 * time.Microsecond
-
-// maxSpinCredit is how many long gaps in a row make a loop stop spinning.
-const maxSpinCredit = 4
+const (
+	// minSpin is a gap that is always worth polling through: a few times the cost of a wake-up.
+	minSpin = 50 * time.Microsecond
+	// Where the work between two gaps takes longer than lightWork, the requests are large or the machine is slow,
+	// and the peer needs longer too. The excess, up to heavyWork, adds a multiple of itself to minSpin.
+	lightWork, heavyWork = 20 * time.Microsecond, 80 * time.Microsecond
+	spinPerWork          = 16
+	// maxSpinCredit is how many long gaps in a row make a loop stop spinning.
+	maxSpinCredit = 4
+	// timeSlice is just below the Go scheduler's. If that has to take a P from a goroutine that makes system
+	// calls, its monitor thread wakes every 20 µs for a while.
+	timeSlice = 8 * time.Millisecond
+)
 
 // spinner keeps a loop polling while its gaps are short, and lets it sleep at once while they are long.
 type spinner struct {
 	allowed   bool
 	credit    int
 	idleSince time.Duration // zero while there is work
+	busySince time.Duration
+	burst     time.Duration // the usual length of the work between two gaps
+	yielded   time.Duration
 	pauses    uint
 }
 
@@ -25,40 +38,56 @@ var crowded atomic.Bool
 
 func init() { crowded.Store(runtime.GOMAXPROCS(0) == 1) }
 
+func (s *spinner) window() time.Duration { return minSpin + spinPerWork*max(s.burst-lightWork, 0) }
+
 func (s *spinner) worthwhile(now time.Duration) bool {
-	return s.credit > 0 && (s.idleSince == 0 || now-s.idleSince < spinWindow)
+	return s.credit > 0 && (s.idleSince == 0 || now-s.idleSince < s.window())
 }
 
-func (s *spinner) worked() {
+func (s *spinner) worked(since time.Duration) {
 	if s.idleSince != 0 {
-		s.idleSince = 0
+		s.idleSince, s.busySince = 0, since
 		s.credit = min(s.credit+1, maxSpinCredit)
 	}
 }
 
+func (s *spinner) endBurst(now time.Duration) {
+	s.burst += (min(now-s.busySince, heavyWork) - s.burst) / 8
+}
+
 func (s *spinner) idled(now time.Duration) {
 	if s.idleSince == 0 {
+		s.endBurst(now)
 		s.idleSince = now
 	}
 	s.pause()
 }
 
-func (s *spinner) slept(length time.Duration) {
-	switch {
-	case s.idleSince != 0: // a whole window was spun in vain
-		s.idleSince = 0
+func (s *spinner) slept(from, until time.Duration) {
+	if s.idleSince != 0 { // a whole window was spun in vain
 		s.credit--
-	case s.allowed && length < spinWindow/2:
+	} else if s.endBurst(from); s.allowed && until-from < s.window()/2 {
 		s.credit = min(s.credit+1, maxSpinCredit)
+	}
+	s.idleSince, s.busySince = 0, until
+}
+
+// pause follows a fruitless turn. What the loop waits for may need its core, as an emulated card does.
+func (s *spinner) pause() {
+	if s.pauses++; s.pauses%16 != 0 {
+		return
+	}
+	_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) // cannot fail
+	if crowded.Load() {
+		runtime.Gosched()
 	}
 }
 
-// pause follows a fruitless turn. Yielding wakes other threads, so it is rare unless it is needed.
-func (s *spinner) pause() {
-	if s.pauses++; s.pauses%4096 == 0 {
+// shareTime lets other goroutines run once per slice. That wakes another thread, so it is no more frequent.
+func (s *spinner) shareTime(now time.Duration) {
+	if now-s.yielded > timeSlice {
+		s.yielded = now
 		crowded.Store(runtime.GOMAXPROCS(0) == 1)
-		runtime.Gosched()
-	} else if s.pauses%16 == 0 && crowded.Load() {
 		runtime.Gosched()
 	}
 }
