@@ -18,7 +18,7 @@ type cq struct {
 	context         *cContext
 	handle, channel uintptr
 	fd              int
-	armed           bool
+	armed, fired    bool
 	events          uintptr // taken, and acknowledged only at the end, since that takes a lock
 	raw             []cCompletion
 	args            [3]uintptr
@@ -37,7 +37,7 @@ func (d *device) NewCQ(loop *reactor.Loop, vector, entries int, _ func()) (rdma.
 		return nil, pin("a completion queue", 64*entries, err)
 	}
 	if err = unix.SetNonblock(c.fd, true); err == nil {
-		loop.Call(func() { err = loop.Watch(c.fd, reactor.Readable, c) })
+		loop.Call(func() { err = loop.Watch(c.fd, reactor.Readable|reactor.OnlyNews, c) })
 	}
 	if err != nil {
 		c.destroy()
@@ -46,18 +46,16 @@ func (d *device) NewCQ(loop *reactor.Loop, vector, entries int, _ func()) (rdma.
 	return c, nil
 }
 
-// Ready takes the event. The loop polls next.
-func (c *cq) Ready(events reactor.Events) {
-	c.args = [3]uintptr{c.channel, addressOf(&c.ignored[0]), addressOf(&c.ignored[1])}
-	if int32(lib.getEvent.Call(c.args[:]...)) == 0 {
-		c.events++
-		c.armed = false
-	} else if events&reactor.HungUp != 0 { // the card is gone, and its connections are being told
-		c.loop.Unwatch(c.fd)
-	}
-}
+// Ready leaves the event for Arm to take, so that no request waits for that system call. The loop polls next.
+func (c *cq) Ready(reactor.Events) { c.armed, c.fired = false, true }
 
 func (c *cq) Arm() {
+	if c.fired {
+		c.fired, c.args = false, [3]uintptr{c.channel, addressOf(&c.ignored[0]), addressOf(&c.ignored[1])}
+		if int32(lib.getEvent.Call(c.args[:]...)) == 0 {
+			c.events++
+		}
+	}
 	if !c.armed {
 		c.args = [3]uintptr{c.handle}
 		c.armed = int32(native.Func(c.context.notifyCQ).Call(c.args[:2]...)) == 0
