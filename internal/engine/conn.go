@@ -79,6 +79,16 @@ func (c *Conn) Send(inline []byte, data rdma.Local, done Completer) {
 	c.post(&c.request, done)
 }
 
+// SendInvalidate is Send that also invalidates a key which the peer has offered for that, and so saves the peer
+// a request and its completion. With a zero key, or on a device that cannot, it is a plain Send.
+func (c *Conn) SendInvalidate(inline []byte, data rdma.Local, key uint32, done Completer) {
+	c.request = rdma.Send{Op: rdma.OpSend, Inline: inline, Data: data}
+	if key != 0 && c.Caps.Invalidates {
+		c.request.Op, c.request.Remote.Key = rdma.OpSendInvalidate, key
+	}
+	c.post(&c.request, done)
+}
+
 // Write posts one RDMA WRITE of inline and then data.
 func (c *Conn) Write(inline []byte, data rdma.Local, to rdma.Remote, done Completer) {
 	c.request = rdma.Send{Op: rdma.OpWrite, Inline: inline, Data: data, Remote: to}

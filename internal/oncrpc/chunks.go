@@ -129,25 +129,51 @@ func ChunkLength(chunk []rdma.Remote) (total int64) {
 	return total
 }
 
-// InlineSizes is the longest message that one end sends and receives, in whole KiB (RFC 8797).
-type InlineSizes struct{ Send, Receive int }
+// SoleKey returns the key that all of a call's chunks share, or zero.
+func (h *RDMAHeader) SoleKey() (key uint32) {
+	several := false
+	note := func(s rdma.Remote) { several, key = several || key != 0 && key != s.Key, s.Key }
+	for _, s := range h.Reads {
+		note(s.Remote)
+	}
+	for _, chunks := range [...][]rdma.Remote{h.Writes, h.Reply} {
+		for _, s := range chunks {
+			note(s)
+		}
+	}
+	if several {
+		return 0
+	}
+	return key
+}
+
+// Terms is what one end says of itself when it connects (RFC 8797).
+type Terms struct {
+	Send, Receive int // the longest messages, in whole KiB
+	// Invalidation lets a reply invalidate a key of its call, if both ends say so.
+	Invalidation bool
+}
 
 const inlineMagic = 0xF6AB0E18
 
 // MaxInlineSize is the most that either end offers. A transfer of 4 KiB fits, with its headers.
 const MaxInlineSize = 5 << 10
 
-// Marshal returns the private data. It does not allow remote invalidation.
-func (s InlineSizes) Marshal() []byte {
-	return append(binary.BigEndian.AppendUint32(nil, inlineMagic), 1, 0, byte(s.Send>>10-1), byte(s.Receive>>10-1))
+// Marshal returns the private data.
+func (s Terms) Marshal() []byte {
+	var flags byte
+	if s.Invalidation {
+		flags = 1
+	}
+	return append(binary.BigEndian.AppendUint32(nil, inlineMagic), 1, flags, byte(s.Send>>10-1), byte(s.Receive>>10-1))
 }
 
-// ParseInlineSizes reads a peer's private data. A peer that sends none has the sizes of RFC 8166.
-func ParseInlineSizes(p []byte) InlineSizes {
+// ParseTerms reads a peer's private data. A peer that sends none has the sizes of RFC 8166.
+func ParseTerms(p []byte) Terms {
 	for ; len(p) >= 8; p = p[1:] { // other layers may put bytes of their own in front
 		if binary.BigEndian.Uint32(p) == inlineMagic && p[4] == 1 {
-			return InlineSizes{Send: (int(p[6]) + 1) << 10, Receive: (int(p[7]) + 1) << 10}
+			return Terms{Send: (int(p[6]) + 1) << 10, Receive: (int(p[7]) + 1) << 10, Invalidation: p[5]&1 != 0}
 		}
 	}
-	return InlineSizes{1 << 10, 1 << 10}
+	return Terms{Send: 1 << 10, Receive: 1 << 10}
 }

@@ -32,7 +32,7 @@ func FuzzMessage(f *testing.F) {
 	var call, reply Writer
 	(&CallHeader{1, Procedure{100003, 3, 6}, Credential{User: 1000, GroupCount: 2}}).Encode(&call)
 	EncodeReply(&reply, 1, BadCredential)
-	for _, seed := range [][]byte{call, reply, InlineSizes{4096, 1024}.Marshal()} {
+	for _, seed := range [][]byte{call, reply, Terms{4096, 1024, true}.Marshal()} {
 		for length := range len(seed) + 1 {
 			f.Add(seed[:length])
 		}
@@ -41,7 +41,7 @@ func FuzzMessage(f *testing.F) {
 		if err := DecodeReply(&Reader{Rest: message}); err != nil && err.Error() == "" {
 			t.Error("an error without a text")
 		}
-		if sizes := ParseInlineSizes(message); sizes != ParseInlineSizes(sizes.Marshal()) || min(sizes.Send, sizes.Receive) < 1024 {
+		if sizes := ParseTerms(message); sizes != ParseTerms(sizes.Marshal()) || min(sizes.Send, sizes.Receive) < 1024 {
 			t.Errorf("inline sizes %v", sizes)
 		}
 		var first, second CallHeader

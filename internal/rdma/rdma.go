@@ -80,6 +80,8 @@ type Caps struct {
 	Software bool
 	// Immediate says that OpWriteImmediate works.
 	Immediate bool
+	// Invalidates says that OpSendInvalidate works.
+	Invalidates bool
 	// WaitsForReceive says that a message which finds no receive is delayed rather than fatal.
 	WaitsForReceive bool
 	// ExposesReadSinks says that a READ's destination needs RemoteWrite access, as on iWARP cards.
@@ -160,6 +162,7 @@ const (
 	OpWrite
 	OpWriteImmediate // also consumes a receive at the peer
 	OpRead
+	OpSendInvalidate // also invalidates Remote.Key, which the peer must have offered for that
 )
 
 // Send is a work request. Its payload is Inline followed by Data; a READ fills Data.

@@ -65,7 +65,7 @@ func FuzzChunks(f *testing.F) {
 	} {
 		var w oncrpc.Writer
 		header.Encode(&w)
-		f.Add(oncrpc.InlineSizes{Send: 1024, Receive: 1024}.Marshal(), testbed.Script(slices.Concat(w, read), slices.Concat(w, write), slices.Concat(w, list)))
+		f.Add(oncrpc.Terms{Send: 1024, Receive: 1024}.Marshal(), testbed.Script(slices.Concat(w, read), slices.Concat(w, write), slices.Concat(w, list)))
 	}
 	testbed.FuzzRDMATarget(f, s.server, s.server.URL("nfs+rdma", "share"), standIns...)
 }

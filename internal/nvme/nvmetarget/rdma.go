@@ -66,7 +66,6 @@ func (q *rdmaQueue) Received(m engine.Message) {
 
 func (*rdmaQueue) kind() uint8 { return nvme.TransportRDMA }
 
-// A host that asks for its key to be invalidated does that itself after a plain reply.
 func (*rdmaQueue) describes(sgl uint8) bool {
 	return sgl == nvme.SGLKeyed || sgl == nvme.SGLKeyedInvalidate
 }
@@ -80,13 +79,17 @@ func (q *rdmaQueue) fetch(c *command) { q.conn.Fetch(c.data, q.hostMemory(c), (*
 
 func (q *rdmaQueue) respond(c *command, data rdma.Local, completion nvme.Completion) {
 	completion.Encode(q.encoded[:])
+	var spent uint32
+	if c.sgl.Type == nvme.SGLKeyedInvalidate && c.sgl.Length > 0 {
+		spent = c.sgl.Key
+	}
 	if len(data.Bytes) == 0 {
-		q.conn.Send(q.encoded[:], rdma.Local{}, nil)
+		q.conn.SendInvalidate(q.encoded[:], rdma.Local{}, spent, nil)
 		c.release()
 		return
 	}
 	q.conn.Push(data, q.hostMemory(c))
-	q.conn.Send(q.encoded[:], rdma.Local{}, (*rdmaSent)(c))
+	q.conn.SendInvalidate(q.encoded[:], rdma.Local{}, spent, (*rdmaSent)(c))
 }
 
 type (

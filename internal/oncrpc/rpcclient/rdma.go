@@ -44,7 +44,7 @@ type rdmaState struct {
 type rdmaTransport struct {
 	Conn
 	conn              *engine.Conn
-	sizes             oncrpc.InlineSizes
+	sizes             oncrpc.Terms
 	granted, inFlight int
 	waiting           fifo.Queue[*Call] // for a credit
 	header            oncrpc.RDMAHeader
@@ -56,7 +56,7 @@ type rdmaTransport struct {
 func DialRDMA(ctx context.Context, v *engine.Vector, route engine.Route, realm *engine.Realm, closed func(error)) (*Conn, error) {
 	t := &rdmaTransport{granted: 1}
 	t.transport, t.onClosed = t, closed
-	own := oncrpc.InlineSizes{Send: oncrpc.MaxInlineSize, Receive: oncrpc.MaxInlineSize}
+	own := oncrpc.Terms{Send: oncrpc.MaxInlineSize, Receive: oncrpc.MaxInlineSize}
 	_, accepted, err := v.Dial(ctx, route, engine.Options{
 		Params:    rdma.Params{PrivateData: own.Marshal(), ReadsIn: credits},
 		SendDepth: 2 * credits, ReceiveDepth: credits, ReceiveSize: own.Receive, PeerCannotRetry: true, Realm: realm,
@@ -68,9 +68,9 @@ func DialRDMA(ctx context.Context, v *engine.Vector, route engine.Route, realm *
 	if err != nil {
 		return nil, err
 	}
-	peer := oncrpc.ParseInlineSizes(accepted.PrivateData)
+	peer := oncrpc.ParseTerms(accepted.PrivateData)
 	v.Call(func() {
-		t.sizes = oncrpc.InlineSizes{Send: min(own.Send, peer.Receive), Receive: min(own.Receive, peer.Send)}
+		t.sizes = oncrpc.Terms{Send: min(own.Send, peer.Receive), Receive: min(own.Receive, peer.Send)}
 	})
 	return &t.Conn, nil
 }

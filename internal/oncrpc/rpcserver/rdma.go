@@ -18,11 +18,12 @@ var (
 
 type rdmaConnection struct {
 	connection
-	conn       *engine.Conn
-	maxSend    int
-	unanswered int
-	header     oncrpc.Writer
-	scatter    []rdma.Remote
+	conn        *engine.Conn
+	maxSend     int
+	invalidates bool
+	unanswered  int
+	header      oncrpc.Writer
+	scatter     []rdma.Remote
 }
 
 // ServeRDMA accepts a connection, whose service is made on its loop.
@@ -32,11 +33,12 @@ func ServeRDMA(in *engine.Incoming, newService func(*engine.Endpoint) Service) {
 		return
 	}
 	const size = oncrpc.MaxInlineSize
+	peer := oncrpc.ParseTerms(in.Offer.PrivateData)
 	options := engine.Options{
-		Params:    rdma.Params{PrivateData: oncrpc.InlineSizes{Send: size, Receive: size}.Marshal(), ReadsOut: in.Offer.ReadsIn},
+		Params:    rdma.Params{PrivateData: oncrpc.Terms{Send: size, Receive: size, Invalidation: peer.Invalidation}.Marshal(), ReadsOut: in.Offer.ReadsIn},
 		SendDepth: 4 * credits, ReceiveDepth: credits, ReceiveSize: size, PeerCannotRetry: true,
 		Attach: func(conn *engine.Conn) engine.Handler {
-			r := &rdmaConnection{conn: conn, maxSend: min(size, oncrpc.ParseInlineSizes(in.Offer.PrivateData).Receive)}
+			r := &rdmaConnection{conn: conn, maxSend: min(size, peer.Receive), invalidates: peer.Invalidation}
 			r.connection = connection{endpoint: &conn.Endpoint, transport: r, service: newService(&conn.Endpoint)}
 			return r
 		},
@@ -211,6 +213,10 @@ func (r *rdmaConnection) send(c *Call) {
 	}
 
 	r.unanswered--
+	var spent uint32
+	if r.invalidates {
+		spent = h.SoleKey()
+	}
 	trim(h.Writes, len(placed.Bytes))
 	h.Reads, h.Credits, h.Kind = h.Reads[:0], credits, oncrpc.RDMAMessage
 	if long {
@@ -239,10 +245,10 @@ func (r *rdmaConnection) send(c *Call) {
 		inline, tail = inline[:headerSize], rdma.Local{}
 	}
 	if c.output.Bytes != nil {
-		r.conn.Send(inline, tail, (*releaser)(c))
+		r.conn.SendInvalidate(inline, tail, spent, (*releaser)(c))
 		return
 	}
-	r.conn.Send(inline, tail, nil)
+	r.conn.SendInvalidate(inline, tail, spent, nil)
 	c.release()
 }
 

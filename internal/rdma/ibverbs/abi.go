@@ -28,8 +28,9 @@ type cContext struct {
 
 type cDeviceAttr struct {
 	_           [112]byte
-	maxQueue    int32 `c:"max_qp_wr"`
-	_           [16]byte
+	maxQueue    int32  `c:"max_qp_wr"`
+	abilities   uint32 `c:"device_cap_flags"`
+	_           [12]byte
 	maxCQ       int32 `c:"max_cqe"`
 	_           [8]byte
 	maxReadsIn  int32 `c:"max_qp_rd_atom"`
@@ -163,7 +164,8 @@ type cEvent struct {
 }
 
 const (
-	transportIWARP = 1
+	transportIWARP    = 1
+	deviceInvalidates = 1 << 21
 
 	accessLocalWrite  = 1
 	accessRemoteWrite = 2
@@ -178,6 +180,7 @@ const (
 	wrWriteImmediate = 1
 	wrSend           = 2
 	wrRead           = 4
+	wrSendInvalidate = 9
 	sendSignaled     = 2
 	sendInline       = 8
 

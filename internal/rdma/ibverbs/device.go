@@ -34,7 +34,8 @@ func (p *provider) device(context *cContext) (*device, error) {
 	}
 	iwarp := context.device.transport == transportIWARP
 	d := &device{context: context, qps: map[uintptr]*qp{}, caps: rdma.Caps{
-		Name: name, Immediate: !iwarp, WaitsForReceive: !iwarp, ExposesReadSinks: iwarp, KeepsUnsignaledData: iwarp,
+		Name: name, Immediate: !iwarp, Invalidates: !iwarp && attr.abilities&deviceInvalidates != 0,
+		WaitsForReceive: !iwarp, ExposesReadSinks: iwarp, KeepsUnsignaledData: iwarp,
 		Vectors: max(int(context.vectors), 1), MaxCQ: int(attr.maxCQ), MaxQueue: int(attr.maxQueue),
 		MaxReads: int(min(attr.maxReadsIn, attr.maxReadsOut, 128)),
 	}}

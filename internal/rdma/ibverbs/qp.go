@@ -22,7 +22,10 @@ const (
 	lastWQETimeout = time.Second
 )
 
-var opcodes = [...]int32{rdma.OpSend: wrSend, rdma.OpWrite: wrWrite, rdma.OpWriteImmediate: wrWriteImmediate, rdma.OpRead: wrRead}
+var opcodes = [...]int32{
+	rdma.OpSend: wrSend, rdma.OpWrite: wrWrite, rdma.OpWriteImmediate: wrWriteImmediate, rdma.OpRead: wrRead,
+	rdma.OpSendInvalidate: wrSendInvalidate,
+}
 
 type pendingSend struct {
 	request  cSendWR
@@ -112,7 +115,11 @@ func (q *qp) PostSend(s *rdma.Send) {
 	p := &q.pending[len(q.pending)-1]
 	r := &p.request
 	r.id, r.opcode, r.address, r.key = s.ID, opcodes[s.Op], s.Remote.Address, s.Remote.Key
-	binary.BigEndian.PutUint32(r.immediate[:], s.Immediate)
+	if s.Op == rdma.OpSendInvalidate { // the key shares the immediate's field
+		binary.NativeEndian.PutUint32(r.immediate[:], s.Remote.Key)
+	} else {
+		binary.BigEndian.PutUint32(r.immediate[:], s.Immediate)
+	}
 	if s.Signaled {
 		r.flags = sendSignaled
 	}

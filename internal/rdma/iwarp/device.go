@@ -22,7 +22,7 @@ type device struct{}
 
 func (device) Caps() rdma.Caps {
 	return rdma.Caps{
-		Name: "software", Software: true, Immediate: true, WaitsForReceive: true,
+		Name: "software", Software: true, Immediate: true, Invalidates: true, WaitsForReceive: true,
 		Vectors: 1 << 10, MaxCQ: 1 << 20, MaxSRQ: 1 << 16, MaxQueue: 1 << 16, MaxReads: maxReads,
 	}
 }

@@ -31,6 +31,7 @@ const (
 	opReadRequest        opcode = 1
 	opReadResponse       opcode = 2
 	opSend               opcode = 3
+	opSendInvalidate     opcode = 4
 	opSendSolicited      opcode = 5
 	opTerminate          opcode = 7
 	opImmediate          opcode = 8 // RFC 7306 section 6
@@ -52,7 +53,7 @@ type segment struct {
 	op           opcode
 	tagged, last bool
 	payload      int
-	stag         uint32 // tagged
+	stag         uint32 // tagged, or the one that a SEND invalidates
 	offset       uint64 // in the tagged buffer, or in the untagged message
 	queue, msn   uint32 // untagged
 }
@@ -81,7 +82,7 @@ func (s *segment) encode(p []byte) {
 		return
 	}
 	p[2] = control
-	binary.BigEndian.PutUint64(p[4:], uint64(s.queue)) // after a reserved word
+	binary.BigEndian.PutUint64(p[4:], uint64(s.stag)<<32|uint64(s.queue))
 	binary.BigEndian.PutUint64(p[12:], uint64(s.msn)<<32|s.offset)
 }
 

@@ -49,7 +49,9 @@ func (q *qp) PostSend(s *rdma.Send) {
 	}
 	switch s.Op {
 	case rdma.OpSend:
-		q.emitUntagged(opSend, queueSend, s.Inline, s.Data)
+		q.emitUntagged(segment{op: opSend}, s.Inline, s.Data)
+	case rdma.OpSendInvalidate:
+		q.emitUntagged(segment{op: opSendInvalidate, stag: s.Remote.Key}, s.Inline, s.Data)
 	case rdma.OpWrite, rdma.OpWriteImmediate:
 		write := segment{op: opWrite, tagged: true, stag: s.Remote.Key, offset: s.Remote.Address}
 		if s.InlineLast && len(s.Data.Bytes) > 0 {
@@ -59,7 +61,7 @@ func (q *qp) PostSend(s *rdma.Send) {
 		}
 		if s.Op == rdma.OpWriteImmediate {
 			binary.BigEndian.PutUint64(q.control[:], uint64(s.Immediate)<<32)
-			q.emitUntagged(opImmediate, queueSend, q.control[:immediateSize], rdma.Local{})
+			q.emitUntagged(segment{op: opImmediate}, q.control[:immediateSize], rdma.Local{})
 		}
 	case rdma.OpRead:
 		if q.readsOut == 0 {
@@ -92,7 +94,7 @@ func (q *qp) requestReads() {
 		binary.BigEndian.PutUint32(p[12:], uint32(len(r.sink)))
 		binary.BigEndian.PutUint32(p[16:], r.source.Key)
 		binary.BigEndian.PutUint64(p[20:], r.source.Address)
-		q.emitUntagged(opReadRequest, queueRead, p, rdma.Local{})
+		q.emitUntagged(segment{op: opReadRequest, queue: queueRead}, p, rdma.Local{})
 	}
 }
 
@@ -122,9 +124,10 @@ func (q *qp) retire() {
 	}
 }
 
-func (q *qp) emitUntagged(op opcode, queue uint32, inline []byte, data rdma.Local) {
-	q.emit(&segment{op: op, queue: queue, msn: q.sendMSN[queue]}, inline, data)
-	q.sendMSN[queue]++
+func (q *qp) emitUntagged(s segment, inline []byte, data rdma.Local) {
+	s.msn = q.sendMSN[s.queue]
+	q.sendMSN[s.queue]++
+	q.emit(&s, inline, data)
 }
 
 // emit queues one message, inline and then data, in as many FPDUs as it takes.
@@ -176,6 +179,6 @@ func (q *qp) emitAround(s *segment, inline []byte, data rdma.Local, ending []byt
 // terminate tells the peer what it did wrong, and ends the connection.
 func (q *qp) terminate(f fault) {
 	binary.BigEndian.PutUint32(q.control[:], uint32(f)<<16)
-	q.emitUntagged(opTerminate, queueTerminate, q.control[:4], rdma.Local{})
+	q.emitUntagged(segment{op: opTerminate, queue: queueTerminate}, q.control[:4], rdma.Local{})
 	q.stream.Close(f)
 }
