@@ -7,6 +7,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 )
 
 // Relay forwards loopback connections to a server, and can break them as a network would.
@@ -72,7 +73,9 @@ func (r *Relay) track(client, upstream net.Conn) bool {
 
 func (r *Relay) forward(to, from net.Conn) {
 	_, _ = io.Copy(metered{r, to}, from) // any end is the end
-	r.awaitThaw(to)
+	if r.awaitThaw(to) {
+		time.Sleep(50 * time.Millisecond) // the worst order: what a session's other connections held back comes first
+	}
 	_, _ = to.Close(), from.Close()
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -82,12 +85,13 @@ func (r *Relay) forward(to, from net.Conn) {
 	delete(r.conns, from)
 }
 
-func (r *Relay) awaitThaw(conn net.Conn) {
+func (r *Relay) awaitThaw(conn net.Conn) (waited bool) {
 	r.mu.Lock()
 	gate := r.conns[conn]
 	if r.mu.Unlock(); gate != nil {
 		<-gate
 	}
+	return gate != nil
 }
 
 type metered struct {

@@ -1,5 +1,6 @@
 # Linux's SRP and iSER initiators and targets against ours, through the ibverbs provider on rxe.
 # packages: open-iscsi sg3-utils
+source /lab/lib/memlock.sh
 source /lab/lib/scsi.sh
 soft_rdma rxe
 start_iscsid
@@ -9,6 +10,8 @@ for scheme in srp iser; do
   check_linux_initiator $scheme /dev/shm/disk.img
 done
 stop_server
+check_locked_memory srp mem:16M mem
+check_locked_memory iser mem:16M mem
 
 truncate -s 64M /dev/shm/{srpt,isert}.img
 expect_warning 'srpt_recv_done: .* callbacks suppressed' # it logs each receive that a disconnect flushes

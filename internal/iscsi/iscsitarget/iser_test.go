@@ -50,6 +50,25 @@ func TestAnISERWriteThatIsPartlyImmediateHasNoResidual(t *testing.T) {
 	logIn(t, server, "disk", 1).expectBlocks(3, data)
 }
 
+func TestAnISERAbortWaitsForItsWriteAndSilencesIt(t *testing.T) {
+	volume, h := newSlowVolume(), &host{}
+	p, exchange := overISER(t, serve(t, millrace.Volume{Name: "disk", Backend: volume}).URL("iser", "disk"))
+	exchange(h.iserLogin("TargetName="+iqnPrefix+"disk"), iscsi.OpLoginResponse)
+	running := h.command(write(0, 1), iscsi.FlagWrite, 512)
+	p.Send(iserMessage(running, testbed.Bytes(1, 512), iscsi.Buffer{}))
+	<-volume.entered
+	abort := h.request(iscsi.OpFunction|iscsi.Immediate, iscsi.FlagFinal|1)
+	abort.Set(iscsi.ReferencedTag, running.Get(iscsi.TaskTag))
+	p.Send(iserMessage(abort, nil, iscsi.Buffer{}))
+	ping := iserMessage(h.request(iscsi.OpNopOut|iscsi.Immediate, iscsi.FlagFinal), nil, iscsi.Buffer{})
+	exchange(ping, iscsi.OpNopIn)
+	close(volume.release)
+	if answer, _, _, err := iscsi.ParseISER(p.Next(t)); err != nil || answer.Opcode() != iscsi.OpFunctionResponse || answer[2] != 0 {
+		t.Fatalf("got %x, %v", answer, err)
+	}
+	exchange(ping, iscsi.OpNopIn)
+}
+
 // Data moves by RDMA, so only text can exceed a segment.
 func TestISERTextFitsASmallSegment(t *testing.T) {
 	var volumes []millrace.Volume

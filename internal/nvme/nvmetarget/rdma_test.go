@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/hex"
 	"slices"
+	"sync"
 	"testing"
 
 	"github.com/millrace-storage/millrace"
@@ -16,8 +17,8 @@ import (
 // rdmaQueue is rawQueue for NVMe/RDMA.
 type rdmaQueue struct {
 	*testing.T
-	peer   *testbed.Peer
-	lastID uint16
+	peer             *testbed.Peer
+	lastID, answered uint16
 }
 
 // send exposes data to the target, unless it is to go in the capsule.
@@ -43,13 +44,16 @@ func (q *rdmaQueue) expect(want nvme.Status) uint64 {
 	if c.Status.Code() != want {
 		q.Fatalf("command %d: got %v, want %v", c.ID, c.Status, want)
 	}
+	q.answered = c.ID
 	return c.Result
 }
 
 func (q *rdmaQueue) run(want nvme.Status, c nvme.Command, data []byte) []byte {
 	q.Helper()
 	q.send(c, data, false)
-	q.expect(want)
+	if q.expect(want); q.answered != q.lastID {
+		q.Fatalf("command %d was answered before command %d", q.answered, q.lastID)
+	}
 	return data
 }
 
@@ -89,6 +93,39 @@ func TestFusedHalvesPairWhenOneNeedsAnRDMARead(t *testing.T) {
 				t.Fatalf("after %v the block holds other data", c.compare)
 			}
 		}
+	}
+}
+
+// gatedVolume holds writes back until its gate is closed.
+type gatedVolume struct {
+	volume.Volume
+	gate chan struct{}
+}
+
+func (v gatedVolume) WriteAt(p []byte, offset int64) (int, error) {
+	<-v.gate
+	return v.Volume.WriteAt(p, offset)
+}
+
+// A host may repeat a write once the abort says that it is gone, or else once the write itself is answered.
+func TestAnAbortOverRDMADoesNotDisownARunningWrite(t *testing.T) {
+	const notAborted = 1
+	v := gatedVolume{memory.NewNull(4 << 20), make(chan struct{})}
+	open := sync.OnceFunc(func() { close(v.gate) })
+	defer open()
+	server, _ := serve(t, millrace.Config{}, millrace.Volume{Backend: v})
+	admin, q := attachRDMA(t, server, 1)
+	q.send(blocks(nvme.OpWrite, 0, 1), ones, true)
+	write := q.lastID
+	q.run(nvme.Success, blocks(nvme.OpRead, 64, 1), make([]byte, 512)) // so the write has started
+	admin.send(command(nvme.OpAbort, 0, 1|uint32(write)<<16), nil, false)
+	if admin.expect(nvme.Success)&notAborted == 0 {
+		t.Error("a write that can still land counts as aborted")
+	}
+	q.run(nvme.Success, blocks(nvme.OpRead, 64, 1), make([]byte, 512))
+	open()
+	if c := nvme.DecodeCompletion(q.peer.Next(t)); c.ID != write {
+		t.Errorf("got %+v", c)
 	}
 }
 

@@ -16,18 +16,23 @@ import (
 	"github.com/millrace-storage/millrace/internal/testbed"
 )
 
+// targetPDU is about the command of Exec.
+func targetPDU(opcode, flags uint8, data string, fields map[iscsi.Field]uint32) []byte {
+	var h iscsi.Header
+	h.Reset(opcode, flags, scsihost.Depth)
+	h.Set(iscsi.MaxCmdSN, 8)
+	for field, value := range fields {
+		h.Set(field, value)
+	}
+	be.PutUint32(h[4:], uint32(len(data)))
+	return slices.Concat(h[:], []byte(data), make([]byte, -len(data)&3))
+}
+
 // seedReplies adds, for each transport, what a good target says to a login, a read and a write.
 func seedReplies(f *testing.F) {
 	for transport, prefix := range [][]byte{nil, {0x10, 27: 0}} {
 		pdu := func(opcode, flags uint8, data string, fields map[iscsi.Field]uint32) []byte {
-			var h iscsi.Header
-			h.Reset(opcode, flags, scsihost.Depth)
-			h.Set(iscsi.MaxCmdSN, 8)
-			for field, value := range fields {
-				h.Set(field, value)
-			}
-			be.PutUint32(h[4:], uint32(len(data)))
-			return slices.Concat(prefix, h[:], []byte(data), make([]byte, -len(data)&3))
+			return slices.Concat(prefix, targetPDU(opcode, flags, data, fields))
 		}
 		keys := "MaxRecvDataSegmentLength=512\x00FirstBurstLength=512\x00"
 		if prefix != nil {
