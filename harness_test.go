@@ -13,11 +13,19 @@ import (
 	"github.com/millrace-storage/millrace/internal/testbed"
 )
 
-// onEveryScheme runs a test once for each URL scheme that serves disks.
-func onEveryScheme(t *testing.T, test func(t *testing.T, scheme string)) {
+// diskSchemes lists the URL schemes that serve disks.
+func diskSchemes(t *testing.T) (schemes []string) {
 	probe := testbed.Serve(t, millrace.Config{Volumes: []millrace.Volume{{Source: "null:1M"}}})
 	for _, endpoint := range probe.Endpoints() {
-		t.Run(endpoint.Scheme, func(t *testing.T) { test(t, endpoint.Scheme) })
+		schemes = append(schemes, endpoint.Scheme)
+	}
+	return schemes
+}
+
+// onEveryScheme runs a test once for each of diskSchemes.
+func onEveryScheme(t *testing.T, test func(t *testing.T, scheme string)) {
+	for _, scheme := range diskSchemes(t) {
+		t.Run(scheme, func(t *testing.T) { test(t, scheme) })
 	}
 }
 

@@ -11,13 +11,6 @@ import (
 	"github.com/millrace-storage/millrace/internal/testbed"
 )
 
-func connectionsOf(server *millrace.Server) (count int) {
-	for _, v := range server.Vectors() {
-		count += v.Connections
-	}
-	return count
-}
-
 // The server cannot tell that the first connection was given up, and then gets its write after all.
 func TestAWriteThatTheNetworkHeldBackNeverLandsAfterItsRetry(t *testing.T) {
 	onEveryProtocol(t, func(t *testing.T, scheme string) {
@@ -30,7 +23,7 @@ func TestAWriteThatTheNetworkHeldBackNeverLandsAfterItsRetry(t *testing.T) {
 		mustWrite(t, device, newer, 0)
 		testbed.Must(t, device.Close())
 		relay.Thaw()
-		testbed.Eventually(t, "the old connections have ended", func() bool { return connectionsOf(server) == 0 })
+		testbed.AwaitIdle(t, server)
 		mustHold(t, testbed.Open(t, fileURL(server, scheme, "disk")), newer, 0)
 	})
 }
@@ -81,8 +74,7 @@ func TestShutdownWaitsForAWriteThatHasStarted(t *testing.T) {
 func TestKeepAlivesOutlastAStalledBackEnd(t *testing.T) {
 	t.Parallel()
 	var config millrace.Config
-	var schemes []string
-	onEveryScheme(t, func(_ *testing.T, scheme string) { schemes = append(schemes, scheme) })
+	schemes := diskSchemes(t)
 	stuck := &stuckStorage{entered: make(chan struct{}, 64), released: make(chan struct{})}
 	release := sync.OnceFunc(func() { close(stuck.released) })
 	defer release()

@@ -42,8 +42,8 @@ func NewRelay(tb testing.TB, serverURL string) *Relay {
 			if err != nil {
 				return
 			}
-			upstream, err := net.Dial("tcp", server)
-			if err != nil || !r.track(client, upstream) {
+			upstream := r.connect(client, server)
+			if upstream == nil {
 				_ = client.Close()
 				continue
 			}
@@ -60,15 +60,19 @@ func NewRelay(tb testing.TB, serverURL string) *Relay {
 	return r
 }
 
-func (r *Relay) track(client, upstream net.Conn) bool {
+// connect returns nil if the relay refuses, or the server does.
+func (r *Relay) connect(client net.Conn, server string) net.Conn {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.down {
-		_ = upstream.Close()
-		return false
+		return nil
+	}
+	upstream, err := net.Dial("tcp", server)
+	if err != nil {
+		return nil
 	}
 	r.conns[client], r.conns[upstream] = nil, nil
-	return true
+	return upstream
 }
 
 func (r *Relay) forward(to, from net.Conn) {

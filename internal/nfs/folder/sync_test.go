@@ -63,3 +63,36 @@ func TestARequestForDurabilityWaitsForItsSyncAndHoldsUpNoOther(t *testing.T) {
 		}
 	}
 }
+
+func TestShutdownWaitsForAnNFSWriteThatHasStarted(t *testing.T) {
+	for _, scheme := range []string{"nfs", "nfs+rdma"} {
+		t.Run(scheme, func(t *testing.T) {
+			var stalled atomic.Bool
+			released := make(chan struct{})
+			release := sync.OnceFunc(func() { close(released) })
+			defer release()
+			folder.InterceptSyncs(t, func() error {
+				if !stalled.Swap(true) {
+					<-released
+				}
+				return nil
+			})
+			server := testbed.Serve(t, millrace.Config{Volumes: []millrace.Volume{share(t, "share")}})
+			relay := testbed.NewRelay(t, server.URL(scheme, "share"))
+			queue, err := testbed.Open(t, relay.URL+"/file").Queue(0)
+			testbed.Must(t, err)
+			queue.Submit(&millrace.Request{Op: millrace.Write, FUA: true, Data: []byte("data")})
+			testbed.Eventually(t, "the write has begun", func() bool { return queue.Poll(make([]*millrace.Request, 1)) == 0 && stalled.Load() })
+			relay.Refuse(true) // the port may soon be another's
+			closed := make(chan error, 1)
+			go func() { closed <- server.Close(t.Context()) }()
+			select {
+			case err := <-closed:
+				t.Fatalf("it returned first, with %v", err)
+			case <-time.After(100 * time.Millisecond):
+			}
+			release()
+			testbed.Must(t, <-closed)
+		})
+	}
+}
