@@ -1,7 +1,9 @@
 package engine
 
 import (
+	"context"
 	"errors"
+	"fmt"
 	"io"
 	"time"
 
@@ -20,7 +22,7 @@ var ErrFinished = errors.New("the connection was closed")
 
 var errNoLogin = errors.New("the peer did not log in in time")
 
-// Endpoint is what RDMA and TCP connections have in common. Its methods are for the loop, except End and Gone.
+// Endpoint is what RDMA and TCP connections have in common. Its methods are for the loop, except End, Shut and Gone.
 type Endpoint struct {
 	Vector *Vector
 	Peer   access.Peer
@@ -32,6 +34,7 @@ type Endpoint struct {
 	login      reactor.Timer
 	references int // the transport, each claimed buffer and each Hold
 	gone       chan struct{}
+	ending     error  // set before gone is closed
 	cleanup    func() // runs off the loop, last of all
 }
 
@@ -67,6 +70,31 @@ func (e *Endpoint) Close(cause error) { e.transport.end(cause) }
 // End is Close for any goroutine, on any loop or none. It does not wait.
 func (e *Endpoint) End(cause error) { e.Vector.Post(reactor.Func(func() { e.Close(cause) })) }
 
+// Shut is End for a goroutine off the loops, and waits until the connection is gone.
+func (e *Endpoint) Shut(cause error) {
+	e.End(cause)
+	<-e.gone
+}
+
+// Await waits, off the loops, for what a connection's handler sends on a channel. If ctx ends first, the
+// connection does too. With no answer, it returns why the connection ended, once that touches no more memory.
+func Await[T any](ctx context.Context, e *Endpoint, from <-chan T) (answer T, err error) {
+	select {
+	case answer = <-from:
+		return answer, nil
+	case <-ctx.Done():
+		e.Shut(fmt.Errorf("the server did not answer: %w", ctx.Err()))
+		return answer, e.ending
+	case <-e.gone:
+	}
+	select {
+	case answer = <-from: // a server may hang up right behind it
+		return answer, nil
+	default:
+		return answer, e.ending
+	}
+}
+
 // Gone is closed after the handler's Closed has returned.
 func (e *Endpoint) Gone() <-chan struct{} { return e.gone }
 
@@ -101,6 +129,7 @@ func (e *Endpoint) leave(cause error, closed func(error)) {
 		v.engine.Log.Warn("connection ended", "peer", e.Peer.Remote, "port", e.Peer.Local.Port(), "cause", cause)
 	}
 	closed(cause)
+	e.ending = cause
 	close(e.gone)
 	e.Unhold()
 }

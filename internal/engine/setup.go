@@ -108,8 +108,7 @@ func (r Route) resolve(ctx context.Context) (rdma.Link, error) {
 func (c *Conn) finishSetup(err error) (*Conn, error) {
 	close(c.setup)
 	if err != nil {
-		c.End(err)
-		<-c.Gone()
+		c.Shut(err)
 		return nil, err
 	}
 	return c, nil

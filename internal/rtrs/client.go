@@ -131,8 +131,7 @@ func (s *ClientSession) probe(failed, via *ClientPath) bool {
 		Attach: func(*engine.Conn) engine.Handler { return deaf{} },
 	})
 	if err == nil {
-		conn.End(engine.ErrFinished)
-		<-conn.Gone()
+		conn.Shut(engine.ErrFinished)
 		return true
 	}
 	errno := refusalOf(err)

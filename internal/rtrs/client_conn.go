@@ -31,9 +31,7 @@ type ClientConn struct {
 	grant    int  // that chunk, on its way to the loop
 	spare    int  // that chunk, during Resume
 
-	// Set before the connection is gone:
-	cause    error
-	stranded []int // the chunks that were in flight
+	stranded []int // the chunks that were in flight; set before the connection is gone
 }
 
 // call is a request in a chunk.
@@ -178,7 +176,6 @@ func (c *ClientConn) replied(m engine.Message) {
 
 // Closed implements engine.Handler.
 func (c *ClientConn) Closed(cause error) {
-	c.cause = cause
 	c.heartbeat.stop()
 	for _, k := range c.calls {
 		if k != nil && k.held {
@@ -187,10 +184,4 @@ func (c *ClientConn) Closed(cause error) {
 		}
 	}
 	c.path.fail(cause)
-}
-
-// close ends the connection and waits, off the loop.
-func (c *ClientConn) close(cause error) {
-	c.conn.End(cause)
-	<-c.conn.Gone()
 }

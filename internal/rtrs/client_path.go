@@ -109,7 +109,7 @@ func (p *ClientPath) dial(ctx context.Context, v *engine.Vector, request connect
 		},
 	})
 	if c.conn != nil && !c.conn.Caps.Immediate {
-		c.close(ErrNoImmediate)
+		c.conn.Shut(ErrNoImmediate)
 		return nil, nil, fmt.Errorf("%s: %w", c.conn.Caps.Name, ErrNoImmediate)
 	}
 	if err != nil {
@@ -163,14 +163,11 @@ func (p *ClientPath) await(ctx context.Context, send func()) error {
 			send()
 		}
 	})
-	select {
-	case err := <-p.answers:
-		return err
-	case <-ctx.Done():
-		c.close(fmt.Errorf("the server did not answer: %w", ctx.Err()))
-	case <-c.conn.Gone():
+	answer, err := engine.Await(ctx, &c.conn.Endpoint, p.answers)
+	if err != nil {
+		return fmt.Errorf("%w: %w", initiator.ErrDisconnected, err)
 	}
-	return fmt.Errorf("%w: %w", initiator.ErrDisconnected, c.cause)
+	return answer
 }
 
 // answer drops what nobody has asked for.
@@ -213,7 +210,7 @@ func (p *ClientPath) Close() {
 		c.conn.End(engine.ErrFinished)
 	}
 	if p.control != nil {
-		p.control.close(engine.ErrFinished)
+		p.control.conn.Shut(engine.ErrFinished)
 	}
 	var stranded []int
 	for _, c := range p.Conns {

@@ -83,7 +83,7 @@ func (b *binding) discover(ctx context.Context, v *engine.Vector, route engine.R
 		return nil, err
 	}
 	v.Call(s.askForTargets)
-	text, err := scsihost.Await(ctx, s.Conn, s.listed)
+	text, err := engine.Await(ctx, s.Endpoint, s.listed)
 	goodbye, cancel := context.WithTimeout(ctx, time.Second)
 	defer cancel()
 	if s.Conn.Logout(goodbye); err != nil {
@@ -141,6 +141,6 @@ func (b *binding) open(ctx context.Context, c *scsihost.Conn, l scsihost.Login, 
 		return nil, err
 	}
 	l.Vector.Call(s.beginLogin)
-	_, err := scsihost.Await(ctx, c, opened)
+	_, err := engine.Await(ctx, c.Endpoint, opened)
 	return s, err
 }

@@ -185,7 +185,7 @@ func (c *controller) keepAlive() {
 func (c *controller) Close(orderly bool) {
 	for _, q := range c.queues {
 		if q != c.admin {
-			q.close(engine.ErrFinished)
+			q.endpoint.Shut(engine.ErrFinished)
 		}
 	}
 	if c.admin != nil {
@@ -194,7 +194,7 @@ func (c *controller) Close(orderly bool) {
 			_ = c.configure(ctx, nvme.ConfigEnable|nvme.ConfigShutdown, nvme.StatusShutdownMask, nvme.StatusShutDown) // only a courtesy
 			cancel()
 		}
-		c.admin.close(engine.ErrFinished)
+		c.admin.endpoint.Shut(engine.ErrFinished)
 	}
 	c.background.Wait()
 	c.realm.Release()

@@ -2,7 +2,6 @@ package nvmehost
 
 import (
 	"context"
-	"fmt"
 
 	"github.com/millrace-storage/millrace/internal/engine"
 	"github.com/millrace-storage/millrace/internal/initiator"
@@ -46,7 +45,7 @@ type queue struct {
 	inCapsule int
 	io        *ioChannel // nil until requests may flow
 	failed    func(error)
-	cause     error // set before endpoint.Gone is closed
+	cause     error // why it has ended
 }
 
 func (q *queue) slot(id int) *slot {
@@ -141,21 +140,9 @@ func (q *queue) exec(ctx context.Context, command nvme.Command, data []byte) (ui
 			q.start(s)
 		}
 	})
-	select {
-	case c := <-reply:
-		if c.Status != nvme.Success {
-			return c.Result, c.Status
-		}
-		return c.Result, nil
-	case <-ctx.Done():
-		q.close(fmt.Errorf("the server did not answer: %w", ctx.Err()))
-	case <-q.endpoint.Gone():
+	c, err := engine.Await(ctx, q.endpoint, reply)
+	if c.Status != nvme.Success {
+		err = c.Status
 	}
-	return 0, q.cause
-}
-
-// close ends the connection and waits, off the loop.
-func (q *queue) close(cause error) {
-	q.endpoint.End(cause)
-	<-q.endpoint.Gone()
+	return c.Result, err
 }

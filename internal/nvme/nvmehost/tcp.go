@@ -38,14 +38,10 @@ func (c *controller) dialTCP(ctx context.Context, v *engine.Vector, q *queue) er
 	if err != nil {
 		return err
 	}
-	select {
-	case <-t.greeted:
-		return nil
-	case <-ctx.Done():
-		q.close(ctx.Err())
-	case <-q.endpoint.Gone():
+	if _, err := engine.Await(ctx, q.endpoint, t.greeted); err != nil {
+		return fmt.Errorf("no NVMe/TCP handshake: %w", err)
 	}
-	return fmt.Errorf("no NVMe/TCP handshake: %w", q.cause)
+	return nil
 }
 
 func (q *tcpQueue) Greeted(hello nvmetcp.Hello) nvmetcp.Fault {

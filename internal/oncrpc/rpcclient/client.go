@@ -3,10 +3,9 @@
 package rpcclient
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
-	"errors"
-	"fmt"
 
 	"github.com/millrace-storage/millrace/internal/engine"
 	"github.com/millrace-storage/millrace/internal/oncrpc"
@@ -56,8 +55,6 @@ type Conn struct {
 	cause     error
 	cursor    oncrpc.Reader // lives here so that handing it out allocates nothing
 }
-
-func broken(what string) error { return fmt.Errorf("the server broke the protocol: %s", what) }
 
 // Start sends a call. If the connection ends first, its handler is not told.
 func (c *Conn) Start(call *Call) {
@@ -134,18 +131,6 @@ func (c *Conn) Do(ctx context.Context, call *Call, decode func(*oncrpc.Reader) e
 	w := &waiter{decode, make(chan error, 1)}
 	call.Handler = w
 	c.Vector.Call(func() { c.Start(call) })
-	select {
-	case err := <-w.done:
-		return err
-	case <-ctx.Done():
-		c.Shut(errors.Join(errors.New("the server did not answer"), ctx.Err()))
-	case <-c.Gone():
-	}
-	return c.cause
-}
-
-// Shut ends the connection from off the loop, and waits until it touches no call's memory.
-func (c *Conn) Shut(cause error) {
-	c.End(cause)
-	<-c.Gone()
+	outcome, err := engine.Await(ctx, c.Endpoint, w.done)
+	return cmp.Or(err, outcome)
 }

@@ -7,6 +7,7 @@ import (
 
 	"github.com/millrace-storage/millrace/internal/engine"
 	"github.com/millrace-storage/millrace/internal/fifo"
+	"github.com/millrace-storage/millrace/internal/initiator"
 	"github.com/millrace-storage/millrace/internal/oncrpc"
 	"github.com/millrace-storage/millrace/internal/rdma"
 )
@@ -159,7 +160,7 @@ func (t *rdmaTransport) Received(m engine.Message) {
 	var err error
 	switch {
 	case r.Bad || call == nil || !call.sent:
-		t.Close(broken("a malformed reply, or one to no call"))
+		t.Close(initiator.ProtocolError("a malformed reply, or one to no call"))
 		return
 	case h.Kind == oncrpc.RDMAError || h.Version != oncrpc.RDMAVersion:
 		call.lease.Return(0)
@@ -168,7 +169,7 @@ func (t *rdmaTransport) Received(m engine.Message) {
 		call.lease.Return(int(long))
 		reply = call.reply[:long]
 	case h.Kind != oncrpc.RDMAMessage || written > int64(len(call.In)+oncrpc.Padding(len(call.In))):
-		t.Close(broken("a reply in chunks that were not offered"))
+		t.Close(initiator.ProtocolError("a reply in chunks that were not offered"))
 		return
 	case call.form == writeData:
 		placed = int(written)

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/millrace-storage/millrace/internal/engine"
+	"github.com/millrace-storage/millrace/internal/initiator"
 	"github.com/millrace-storage/millrace/internal/oncrpc"
 )
 
@@ -65,7 +66,7 @@ func (t *tcpTransport) Receive(p []byte) int {
 	length, last := int(mark&^oncrpc.LastFragment), mark&oncrpc.LastFragment != 0
 	switch whole := last && len(t.record) == 0; {
 	case length > maxRecord-len(t.record):
-		t.Close(broken("a reply of over 1 MiB"))
+		t.Close(initiator.ProtocolError("a reply of over 1 MiB"))
 		return 0
 	case whole && length <= len(p)-4:
 		t.replied(p[4:4+length], -1)
@@ -118,7 +119,7 @@ func (t *tcpTransport) replied(reply []byte, placed int) {
 		call = *t.find(binary.BigEndian.Uint32(reply))
 	}
 	if call == nil || call.sentAt > t.conn.Stream.Sent() {
-		t.Close(broken("a reply to no call"))
+		t.Close(initiator.ProtocolError("a reply to no call"))
 	} else {
 		t.deliver(call, reply, placed, nil)
 	}

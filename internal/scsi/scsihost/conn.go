@@ -3,7 +3,6 @@ package scsihost
 
 import (
 	"context"
-	"fmt"
 
 	"github.com/millrace-storage/millrace/internal/engine"
 	"github.com/millrace-storage/millrace/internal/fifo"
@@ -63,7 +62,7 @@ type Conn struct {
 	replies  chan outcome
 	io       *channel // nil until requests may flow
 	failed   func(error)
-	cause    error // set before Endpoint.Gone is closed
+	cause    error // why it has ended
 }
 
 // NewConn returns a connection for a transport to attach to. It tells failed when it ends.
@@ -156,23 +155,6 @@ func (c *Conn) Closed(cause error) {
 	c.failed(cause)
 }
 
-// Await waits off the loop for a value from it. If ctx ends first, the connection does too.
-func Await[T any](ctx context.Context, c *Conn, from <-chan T) (value T, err error) {
-	select {
-	case value = <-from:
-		return value, nil
-	case <-ctx.Done():
-		c.End(fmt.Errorf("the server did not answer: %w", context.Cause(ctx)))
-	case <-c.Endpoint.Gone():
-	}
-	select {
-	case value = <-from:
-		return value, nil
-	default:
-		return value, c.cause
-	}
-}
-
 // exec runs a command off the loop, one at a time, and returns the data that it brought.
 func (c *Conn) exec(ctx context.Context, cdb scsi.CDB, room int) ([]byte, error) {
 	data := make([]byte, room)
@@ -182,7 +164,7 @@ func (c *Conn) exec(ctx context.Context, cdb scsi.CDB, room int) ([]byte, error)
 			c.start(command)
 		}
 	})
-	reply, err := Await(ctx, c, c.replies)
+	reply, err := engine.Await(ctx, c.Endpoint, c.replies)
 	if err == nil && reply.result != scsi.Good {
 		err = reply.result
 	}
@@ -190,7 +172,4 @@ func (c *Conn) exec(ctx context.Context, cdb scsi.CDB, room int) ([]byte, error)
 }
 
 // End closes the connection and waits, off the loop.
-func (c *Conn) End(cause error) {
-	c.Endpoint.End(cause)
-	<-c.Endpoint.Gone()
-}
+func (c *Conn) End(cause error) { c.Endpoint.Shut(cause) }

@@ -3,6 +3,7 @@ package scsihost
 import (
 	"context"
 
+	"github.com/millrace-storage/millrace/internal/engine"
 	"github.com/millrace-storage/millrace/internal/scsi"
 )
 
@@ -14,6 +15,6 @@ func (c *Conn) Exec(ctx context.Context, cdb scsi.CDB, data []byte, outbound boo
 			c.start(command)
 		}
 	})
-	reply, err := Await(ctx, c, c.replies)
+	reply, err := engine.Await(ctx, c.Endpoint, c.replies)
 	return reply.result, reply.moved, err
 }

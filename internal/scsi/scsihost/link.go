@@ -147,7 +147,7 @@ func (c *Conn) Logout(ctx context.Context) {
 			c.Transport.Logout()
 		}
 	}))
-	_, _ = Await[struct{}](ctx, c, nil) // it returns only the cause of the end
+	_, _ = engine.Await[struct{}](ctx, c.Endpoint, nil) // it returns only the cause of the end
 }
 
 // Fence implements initiator.Fencer: a target ends a session before it accepts another from the same port.

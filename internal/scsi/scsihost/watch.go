@@ -3,9 +3,11 @@ package scsihost
 import (
 	"context"
 	"errors"
+	"fmt"
 	"time"
 
 	"github.com/millrace-storage/millrace/internal/initiator"
+	"github.com/millrace-storage/millrace/internal/reactor"
 	"github.com/millrace-storage/millrace/internal/scsi"
 )
 
@@ -14,6 +16,8 @@ const (
 	// keepAliveTimeout bounds how long a dead path goes unnoticed.
 	keepAliveTimeout = 5 * time.Second
 )
+
+var errSilent = fmt.Errorf("the server has answered nothing for %v", keepAliveTimeout)
 
 func (l *link) askForRefresh() {
 	select {
@@ -46,35 +50,28 @@ func (l *link) watch() {
 	}
 }
 
-// whileAnswering returns a context that ends once the target has answered nothing for a while. On a slow
-// network a keep-alive may wait for much longer behind other commands' data.
-func (c *Conn) whileAnswering() (context.Context, func()) {
-	ctx, cancel := context.WithCancelCause(context.Background())
-	var before, now uint64
-	c.Endpoint.Vector.Call(func() { now = c.answers })
-	done := make(chan struct{})
-	go func() {
-		defer close(done)
-		for {
-			select {
-			case <-ctx.Done():
-				return
-			case <-time.After(keepAliveTimeout):
-			}
-			if c.Endpoint.Vector.Call(func() { before, now = now, c.answers }); before == now {
-				cancel(context.DeadlineExceeded)
-			}
+// endIfSilent ends the connection if the target answers nothing for a while, until stop. On a slow network a
+// keep-alive may wait for much longer behind other commands' data.
+func (c *Conn) endIfSilent() (stop func()) {
+	v := c.Endpoint.Vector
+	var timer reactor.Timer
+	var look reactor.Func
+	seen := ^uint64(0)
+	look = func() {
+		if seen == c.answers {
+			c.Endpoint.Close(errSilent)
+		} else {
+			seen = c.answers
+			v.StartTimer(&timer, keepAliveTimeout, look)
 		}
-	}()
-	return ctx, func() {
-		cancel(nil)
-		<-done
 	}
+	v.Call(look)
+	return func() { v.Call(func() { v.StopTimer(&timer) }) }
 }
 
 func (l *link) check(c *Conn, changed bool) error {
-	ctx, cancel := c.whileAnswering()
-	defer cancel()
+	defer c.endIfSilent()()
+	ctx := context.Background()
 	_, err := c.exec(ctx, scsi.CDB{scsi.OpTestUnitReady}, 0)
 	switch result, answered := errors.AsType[scsi.Result](err); {
 	case err != nil && !answered, mayBeReplaced(result):
