@@ -2,11 +2,13 @@ package initiator
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"io"
+	"io/fs"
 	"net/url"
-	"slices"
+	"os"
 	"strconv"
-	"strings"
 
 	"github.com/millrace-storage/millrace/internal/engine"
 )
@@ -63,53 +65,31 @@ func ProtocolError(format string, args ...any) error {
 	return fmt.Errorf("the server broke the protocol: "+format, args...)
 }
 
-// Switch reads an option that is on or off. Its bare name turns it on.
-func (t Target) Switch(option string) (bool, error) {
-	value := t.Options.Get(option)
-	if value == "" {
-		return t.Options.Has(option), nil
+// Switch reads an option that is on or off, and that only one scheme has. Its bare name turns it on.
+func (t Target) Switch(option, scheme string) (on bool, err error) {
+	on = t.Options.Has(option)
+	if value := t.Options.Get(option); value != "" {
+		if on, err = strconv.ParseBool(value); err != nil {
+			return false, fmt.Errorf("%s is true or false, not %q", option, value)
+		}
 	}
-	on, err := strconv.ParseBool(value)
-	if err != nil {
-		return false, fmt.Errorf("%s is true or false, not %q", option, value)
+	if on && t.Scheme != scheme {
+		return false, fmt.Errorf("%s is an option of %s only", option, scheme)
 	}
 	return on, nil
 }
 
-// OffersOf lists NQNs or IQNs once each. What follows the last colon is the short name, where that is unique.
-func OffersOf(fullNames []string) []Offer {
-	fullNames = slices.Compact(slices.Sorted(slices.Values(fullNames)))
-	short := func(full string) string { return full[strings.LastIndex(full, ":")+1:] }
-	uses := map[string]int{}
-	for _, full := range fullNames {
-		uses[short(full)]++
+// ReadSecrets reads the file that an option names. Its errors leave out the path, where a secret may have been
+// typed by mistake.
+func (t Target) ReadSecrets(option string) (text []byte, err error) {
+	const maxSize = 64 << 10
+	file, err := os.Open(t.Options.Get(option))
+	if err == nil {
+		defer file.Close()
+		text, err = io.ReadAll(io.LimitReader(file, maxSize))
 	}
-	offers := []Offer{}
-	for _, full := range fullNames {
-		if name := short(full); name != "" && uses[name] == 1 {
-			offers = append(offers, Offer{name, full})
-		} else {
-			offers = append(offers, Offer{full, full})
-		}
+	if withPath, ok := errors.AsType[*fs.PathError](err); ok {
+		err = withPath.Err
 	}
-	return offers
-}
-
-// Resolve returns the full name for a short one, or an error that says what there is.
-func Resolve(offers []Offer, name string) (string, error) {
-	const maxListed = 8
-	var names []string
-	for _, offer := range offers {
-		if offer.Name == name {
-			return offer.FullName, nil
-		}
-		names = append(names, strconv.Quote(offer.Name))
-	}
-	switch {
-	case len(names) == 0:
-		return "", fmt.Errorf("%w: the server offers this host nothing; check its --allow rules", ErrNotFound)
-	case len(names) > maxListed:
-		names = append(names[:maxListed], "and more")
-	}
-	return "", fmt.Errorf("%w: the server offers %s", ErrNotFound, strings.Join(names, ", "))
+	return text, err
 }

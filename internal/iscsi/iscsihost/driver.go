@@ -9,7 +9,6 @@ import (
 	"fmt"
 	"os"
 	"strings"
-	"sync"
 	"time"
 
 	"github.com/millrace-storage/millrace/internal/engine"
@@ -30,8 +29,7 @@ type binding struct {
 	headerDigest, dataDigest bool
 	secrets
 
-	mu   sync.Mutex
-	name string // short until discovery has resolved it
+	name *initiator.Name
 }
 
 // NewDriver implements protocol.Protocol.
@@ -47,7 +45,9 @@ func NewDriver(t initiator.Target) (initiator.Driver, error) {
 }
 
 func newBinding(t initiator.Target, name string) (b *binding, err error) {
-	b = &binding{Target: t, name: name, self: t.Options.Get("initiator_name")}
+	kind, _, dotted := strings.Cut(strings.ToLower(name), ".")
+	full := dotted && (kind == "iqn" || kind == "eui" || kind == "naa")
+	b = &binding{Target: t, name: initiator.NewName(name, full), self: t.Options.Get("initiator_name")}
 	if b.self == "" {
 		system, _ := os.ReadFile("/etc/iscsi/initiatorname.iscsi") // most machines have none
 		b.self = cmp.Or(assignments(system)["InitiatorName"], defaultName)
@@ -56,13 +56,11 @@ func newBinding(t initiator.Target, name string) (b *binding, err error) {
 		return nil, fmt.Errorf("an iSCSI name has at most %d bytes, and none is zero", iscsi.MaxName)
 	}
 	for option, on := range map[string]*bool{"header_digest": &b.headerDigest, "data_digest": &b.dataDigest} {
-		if *on, err = t.Switch(option); err != nil {
+		if *on, err = t.Switch(option, "iscsi"); err != nil {
 			return nil, err
-		} else if *on && t.Scheme != "iscsi" {
-			return nil, fmt.Errorf("%s is an option of iscsi only", option)
 		}
 	}
-	b.secrets, err = loadSecrets(t.Options.Get("secrets_file"))
+	b.secrets, err = loadSecrets(t)
 	return b, err
 }
 
@@ -98,31 +96,17 @@ func (b *binding) discover(ctx context.Context, v *engine.Vector, route engine.R
 	return initiator.OffersOf(names), nil
 }
 
-// Name asks discovery for the full name the first time.
 func (b *binding) Name(ctx context.Context, path *initiator.Path) (string, error) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if kind, _, dotted := strings.Cut(strings.ToLower(b.name), "."); dotted && (kind == "iqn" || kind == "eui" || kind == "naa") {
-		return b.name, nil
-	}
-	offers, err := b.discover(ctx, path.Control, path.Route)
-	if err != nil {
-		return "", err
-	}
-	full, err := initiator.Resolve(offers, b.name)
-	if err == nil {
-		b.name = full
-	}
-	return full, err
+	return b.name.Full(func() ([]initiator.Offer, error) { return b.discover(ctx, path.Control, path.Route) })
 }
 
 func (*binding) Sessions(connections int) int { return connections }
 
 func (b *binding) Dial(ctx context.Context, c *scsihost.Conn, l scsihost.Login) error {
-	b.mu.Lock()
-	name := b.name
-	b.mu.Unlock()
-	_, err := b.open(ctx, c, l, name)
+	name, err := b.name.Full(func() ([]initiator.Offer, error) { return b.discover(ctx, l.Vector, l.Route) })
+	if err == nil {
+		_, err = b.open(ctx, c, l, name)
+	}
 	return err
 }
 

@@ -3,14 +3,12 @@ package iscsihost
 import (
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"strings"
 
+	"github.com/millrace-storage/millrace/internal/initiator"
 	"github.com/millrace-storage/millrace/internal/iscsi"
 )
-
-const maxSecretsFile = 64 << 10
 
 // secrets is what this host proves, and what it has the target prove.
 type secrets struct{ own, mutual iscsi.Credentials }
@@ -26,14 +24,13 @@ func assignments(file []byte) map[string]string {
 	return values
 }
 
-// loadSecrets reads a file, or without one the environment. Its errors quote nothing from either, nor the
-// path, where a secret may have been typed by mistake.
-func loadSecrets(path string) (s secrets, err error) {
+// loadSecrets reads the URL's file, or without one the environment. Its errors quote nothing from either.
+func loadSecrets(t initiator.Target) (s secrets, err error) {
 	get := os.Getenv
-	if path != "" {
-		data, err := readSecretsFile(path)
+	if t.Options.Get("secrets_file") != "" {
+		data, err := t.ReadSecrets("secrets_file")
 		if err != nil {
-			return s, fmt.Errorf("cannot read secrets_file: %w", errors.Unwrap(err))
+			return s, fmt.Errorf("cannot read secrets_file: %w", err)
 		}
 		values := assignments(data)
 		if get = func(name string) string { return values[name] }; get("MILLRACE_CHAP_SECRET") == "" {
@@ -52,13 +49,4 @@ func loadSecrets(path string) (s secrets, err error) {
 		err = errors.New("the two secrets of mutual CHAP must differ")
 	}
 	return s, err
-}
-
-func readSecretsFile(path string) ([]byte, error) {
-	file, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	defer file.Close()
-	return io.ReadAll(io.LimitReader(file, maxSecretsFile))
 }

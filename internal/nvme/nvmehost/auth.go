@@ -4,8 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
-	"io/fs"
 	"os"
 
 	"github.com/millrace-storage/millrace/internal/initiator"
@@ -18,7 +16,6 @@ import (
 const (
 	hostKeyOption, hostKeyVariable             = "host_key_file", "MILLRACE_NVME_HOST_KEY"
 	controllerKeyOption, controllerKeyVariable = "controller_key_file", "MILLRACE_NVME_CONTROLLER_KEY"
-	maxKeyFile                                 = 1 << 10
 )
 
 var errNoHostKey = errors.New("set " + hostKeyVariable + ", or add ?" + hostKeyOption + "=PATH")
@@ -40,12 +37,9 @@ func (d *driver) loadKey(option, variable string) (key *dhchap.Key, err error) {
 	source := variable
 	if d.Options.Has(option) {
 		source = "the file that " + option + " names"
-		key, err = readKey(d.Options.Get(option))
+		key, err = d.readKey(option)
 	} else {
 		key, err = dhchap.ParseKey(os.Getenv(variable))
-	}
-	if withPath, ok := errors.AsType[*fs.PathError](err); ok {
-		err = withPath.Err // the path may be a key, given by mistake
 	}
 	if err != nil {
 		return nil, fmt.Errorf("cannot use the key in %s: %w", source, err)
@@ -53,13 +47,8 @@ func (d *driver) loadKey(option, variable string) (key *dhchap.Key, err error) {
 	return key, nil
 }
 
-func readKey(path string) (*dhchap.Key, error) {
-	file, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	defer file.Close()
-	text, err := io.ReadAll(io.LimitReader(file, maxKeyFile))
+func (d *driver) readKey(option string) (*dhchap.Key, error) {
+	text, err := d.ReadSecrets(option)
 	if err != nil {
 		return nil, err
 	}

@@ -27,6 +27,7 @@ const maxDiscoveryRecords = 1 << 16
 
 type driver struct {
 	initiator.Target
+	name    *initiator.Name
 	hostNQN string
 	hostID  uuid.UUID
 	digests uint8
@@ -34,7 +35,6 @@ type driver struct {
 	hostKey, controllerKey *dhchap.Key
 
 	mu        sync.Mutex
-	name      string // short until discovery has resolved it
 	namespace uint32 // zero until the first active one is known
 }
 
@@ -42,11 +42,12 @@ type driver struct {
 func NewDriver(t initiator.Target) (initiator.Driver, error) { return newDriver(t) }
 
 func newDriver(t initiator.Target) (*driver, error) {
-	d := &driver{Target: t, hostNQN: t.Options.Get("hostnqn"), hostID: uuid.New(), name: t.Name}
+	d := &driver{Target: t, hostNQN: t.Options.Get("hostnqn"), hostID: uuid.New()}
+	name := t.Name
 	if slash := strings.LastIndex(t.Name, "/"); slash >= 0 {
 		n, err := strconv.ParseUint(t.Name[slash+1:], 10, 32)
 		if err == nil && n != 0 && n != nvme.AllNamespaces {
-			d.name, d.namespace = t.Name[:slash], uint32(n)
+			name, d.namespace = t.Name[:slash], uint32(n)
 		} else if err == nil || !strings.HasPrefix(t.Name, "nqn.") {
 			return nil, fmt.Errorf("%q is not a namespace: they are numbered from 1", t.Name[slash+1:])
 		}
@@ -63,16 +64,14 @@ func newDriver(t initiator.Target) (*driver, error) {
 			d.hostNQN = "nqn.2014-08.org.nvmexpress:uuid:" + d.hostID.String()
 		}
 	}
-	if max(len(d.hostNQN), len(d.name)) > nvme.MaxNQN {
+	if max(len(d.hostNQN), len(name)) > nvme.MaxNQN {
 		return nil, fmt.Errorf("an NQN has at most %d bytes", nvme.MaxNQN)
 	}
+	d.name = initiator.NewName(name, strings.HasPrefix(name, "nqn."))
 	for option, digest := range map[string]uint8{"hdr_digest": nvmetcp.HeaderDigest, "data_digest": nvmetcp.DataDigest} {
-		switch on, err := t.Switch(option); {
-		case err != nil:
+		if on, err := t.Switch(option, "nvme+tcp"); err != nil {
 			return nil, err
-		case on && t.Scheme != "nvme+tcp":
-			return nil, fmt.Errorf("%s is an option of nvme+tcp only", option)
-		case on:
+		} else if on {
 			d.digests |= digest
 		}
 	}
@@ -133,22 +132,4 @@ func (c *controller) readSubsystems(ctx context.Context, records int) (names []s
 		}
 	}
 	return names, nil
-}
-
-// subsystem returns the full NQN, which discovery gives the first time.
-func (d *driver) subsystem(ctx context.Context, path *initiator.Path) (string, error) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if !strings.HasPrefix(d.name, "nqn.") {
-		offers, err := d.discover(ctx, path.Control, path.Route)
-		if err != nil {
-			return "", err
-		}
-		full, err := initiator.Resolve(offers, d.name)
-		if err != nil {
-			return "", err
-		}
-		d.name = full
-	}
-	return d.name, nil
 }

@@ -29,7 +29,7 @@ type link struct {
 
 // Connect implements initiator.Driver.
 func (d *driver) Connect(ctx context.Context, path *initiator.Path) (initiator.Link, error) {
-	subsystem, err := d.subsystem(ctx, path)
+	subsystem, err := d.name.Full(func() ([]initiator.Offer, error) { return d.discover(ctx, path.Control, path.Route) })
 	if err != nil {
 		return nil, err
 	}
