@@ -97,7 +97,7 @@ func (p *fusedPair) settle() {
 
 // Finished implements engine.Completer.
 func (p *fusedPair) Finished(err error) {
-	if status := statusOf(err, target.CompareAndWrite); status == nvme.WriteFault || status == nvme.CapacityExceeded {
+	if status := statuses.Of(err, target.CompareAndWrite); status == nvme.WriteFault || status == nvme.CapacityExceeded {
 		p.statuses[1] = status
 	} else {
 		p.statuses[0] = status

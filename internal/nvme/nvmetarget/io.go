@@ -1,10 +1,7 @@
 package nvmetarget
 
 import (
-	"bytes"
-	"errors"
-
-	"golang.org/x/sys/unix"
+	"slices"
 
 	"github.com/millrace-storage/millrace/internal/engine"
 	"github.com/millrace-storage/millrace/internal/nvme"
@@ -45,7 +42,7 @@ func (c *command) validateIO() nvme.Status {
 	}
 	switch {
 	case err != nil:
-		return statusOf(err, op.Kind)
+		return statuses.Of(err, op.Kind)
 	case op.Kind != target.Zero && op.Length > maxTransfer:
 		return nvme.InvalidField
 	case op.Kind != target.Zero && op.Length != int64(c.sgl.Length):
@@ -101,41 +98,21 @@ func (d *ioDone) Finished(err error) {
 }
 
 func (c *command) finish(err error, kind target.Kind) {
-	status := statusOf(err, kind)
+	status := statuses.Of(err, kind)
 	if status == nvme.AbortedQueueDeleted && c.aborted {
 		status = nvme.AbortRequested
 	}
 	c.complete(status, 0, rdma.Local{})
 }
 
-var statuses = []struct {
-	cause  error
-	status nvme.Status
-}{
-	{target.ErrOutOfRange, nvme.OutOfRange}, {target.ErrReadOnly, nvme.WriteProtected},
-	{target.ErrMiscompare, nvme.CompareFailure}, {target.ErrAborted, nvme.AbortedQueueDeleted},
-	{target.ErrRemoved, nvme.InvalidNamespace}, {reservation.ErrConflict, nvme.ReservationConflict},
-	{unix.ENOSPC, nvme.CapacityExceeded}, {unix.EDQUOT, nvme.CapacityExceeded},
-}
-
-func statusOf(err error, kind target.Kind) nvme.Status {
-	if err == nil {
-		return nvme.Success
-	}
-	for _, s := range statuses {
-		if errors.Is(err, s.cause) {
-			return s.status
-		}
-	}
-	switch {
-	case !target.IsVolumeFault(err):
-		return nvme.InvalidField
-	case kind == target.Read || kind == target.Compare:
-		return nvme.ReadError
-	case kind == target.Reserve:
-		return nvme.InternalError
-	}
-	return nvme.WriteFault
+var statuses = target.Statuses[nvme.Status]{
+	ByCause: map[error]nvme.Status{
+		target.ErrOutOfRange: nvme.OutOfRange, target.ErrReadOnly: nvme.WriteProtected,
+		target.ErrMiscompare: nvme.CompareFailure, target.ErrAborted: nvme.AbortedQueueDeleted,
+		target.ErrRemoved: nvme.InvalidNamespace, reservation.ErrConflict: nvme.ReservationConflict,
+	},
+	Refused: nvme.InvalidField, NoSpace: nvme.CapacityExceeded,
+	ReadFault: nvme.ReadError, WriteFault: nvme.WriteFault, ReserveFault: nvme.InternalError,
 }
 
 // deallocate checks all ranges of a Dataset Management command, and then discards them in turn.
@@ -149,27 +126,16 @@ func (c *command) deallocate() {
 		c.succeed(0) // the other attributes are hints
 		return
 	}
-	ranges := bytes.Clone(c.data.Bytes[:size])
-	for rest := ranges; len(rest) > 0; rest = rest[nvme.DSMRangeSize:] {
-		if _, _, err := c.disk.Span(nvme.Range(rest)); err != nil {
+	var extents []target.Extent
+	for r := range slices.Chunk(c.data.Bytes[:size], nvme.DSMRangeSize) {
+		offset, length, err := c.disk.Span(nvme.Range(r))
+		if err != nil {
 			c.finish(err, target.Discard)
 			return
 		}
+		extents = append(extents, target.Extent{Offset: offset, Length: length})
 	}
-	var next engine.CompleterFunc
-	next = func(err error) {
-		if err == nil && c.aborted {
-			err = target.ErrAborted
-		}
-		if err != nil || len(ranges) == 0 {
-			c.finish(err, target.Discard)
-			return
-		}
-		offset, length, _ := c.disk.Span(nvme.Range(ranges)) // checked above, and disks never shrink
-		ranges = ranges[nvme.DSMRangeSize:]
-		c.submit(target.Op{Kind: target.Discard, Offset: offset, Length: length, Done: next})
-	}
-	next(nil)
+	c.queue.lane.DiscardAll(c.disk, &c.op, extents, (*ioDone)(c))
 }
 
 // onEveryDisk runs an operation without a range on all namespaces, and reports the first failure.
