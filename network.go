@@ -105,17 +105,18 @@ func (n *network) prepare(export *target.Export) error {
 }
 
 // releaser returns what tells the protocols that an export is gone. That needs no lock, and for a folder may block.
-func (n *network) releaser(name string) func() {
-	var calls []func(string)
+func (n *network) releaser(name string) func() error {
+	var calls []func(string) error
 	for _, s := range n.services {
 		if s.target != nil && s.target.Release != nil {
 			calls = append(calls, s.target.Release)
 		}
 	}
-	return func() {
+	return func() (err error) {
 		for _, release := range calls {
-			release(name)
+			err = errors.Join(err, release(name))
 		}
+		return err
 	}
 }
 
@@ -253,13 +254,4 @@ func explainListen(name string, where netip.AddrPort, err error) error {
 		}
 	}
 	return fmt.Errorf("cannot serve %s on %s: %w%s", name, where, err, remedy)
-}
-
-func (n *network) close() (err error) {
-	for _, s := range n.services {
-		if s.target != nil && s.target.Close != nil {
-			err = errors.Join(err, s.target.Close())
-		}
-	}
-	return err
 }

@@ -190,7 +190,7 @@ func (t *transaction) stageVolume(p *plan) error {
 		if err = blame(t.network.prepare(v.export()), "volume", p.index); now == nil && err == nil {
 			t.fresh = append(t.fresh, p.name)
 		} else if now == nil {
-			t.network.releaser(p.name)()
+			_ = t.network.releaser(p.name)() // no host has seen it
 			o.discard()
 		}
 	}
@@ -253,7 +253,7 @@ func (t *transaction) measure(ctx context.Context) error {
 func (t *transaction) undo() {
 	for _, name := range t.fresh {
 		t.catalog.Withdraw(name)
-		t.network.releaser(name)()
+		_ = t.network.releaser(name)() // the change has failed already
 	}
 	for key, o := range t.openings {
 		if o != t.awaited[key] {

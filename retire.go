@@ -33,9 +33,9 @@ func (s *Server) withdraw(v *served) (all []*retirement) {
 	s.catalog.Withdraw(v.name)
 	release := s.network.releaser(v.name)
 	if v.folder != "" {
-		return append(all, s.retire(v.name, func() error { release(); return nil }))
+		return append(all, s.retire(v.name, release))
 	}
-	release()
+	_ = release() // only a folder has anything to flush there
 	for _, d := range v.disks {
 		all = append(all, s.retire(d.Name, d.close))
 	}

@@ -200,5 +200,5 @@ func (s *Server) Close(ctx context.Context) error {
 		s.withdraw(v)
 	}
 	s.view.Store(&view{})
-	return errors.Join(waitRetired(ctx, s.retiring), s.engine.Close(ctx), s.network.close())
+	return errors.Join(waitRetired(ctx, s.retiring), s.engine.Close(ctx))
 }

@@ -53,8 +53,6 @@ type Server struct {
 	// Prepare checks an export, and takes what it needs, before hosts can see it. It is called again, with
 	// no Release between, when the export changes.
 	Prepare func(*target.Export) error
-	// Release follows the withdrawal of an export, once its hosts are gone.
-	Release func(name string)
-	// Close follows the end of all connections.
-	Close func() error
+	// Release follows the withdrawal of an export, once its hosts are gone. It flushes what Prepare took.
+	Release func(name string) error
 }

@@ -31,7 +31,6 @@ const (
 type server struct {
 	queued  queuedWrites
 	claims  successions
-	engine  *engine.Engine
 	catalog *target.Catalog
 	key     []byte
 	replies replyCache
@@ -39,7 +38,6 @@ type server struct {
 	mu sync.Mutex
 	// exports has every folder that was prepared under a name, until that is released. The catalog says which counts.
 	exports map[folder.Tag][]*export
-	failure error // of the last syncs of the folders that were released
 }
 
 type export struct {
@@ -49,9 +47,9 @@ type export struct {
 }
 
 // Serve implements protocol.Protocol.
-func Serve(e *engine.Engine, catalog *target.Catalog) (protocol.Server, error) {
+func Serve(_ *engine.Engine, catalog *target.Catalog) (protocol.Server, error) {
 	key, err := loadKey(catalog.State)
-	s := &server{engine: e, catalog: catalog, key: key, exports: map[folder.Tag][]*export{}}
+	s := &server{catalog: catalog, key: key, exports: map[folder.Tag][]*export{}}
 	return protocol.Server{
 		RDMA: func(in *engine.Incoming) {
 			rpcserver.ServeRDMA(in, func(endpoint *engine.Endpoint) rpcserver.Service { return s.newConnection(endpoint, "nfs+rdma") })
@@ -59,7 +57,7 @@ func Serve(e *engine.Engine, catalog *target.Catalog) (protocol.Server, error) {
 		TCP: func(conn *engine.TCPConn) engine.TCPHandler {
 			return rpcserver.ServeTCP(conn, s.newConnection(&conn.Endpoint, "nfs"))
 		},
-		ConnectLine: mountLine, Prepare: s.prepare, Release: s.release, Close: s.close,
+		ConnectLine: mountLine, Prepare: s.prepare, Release: s.release,
 	}, err
 }
 
@@ -121,7 +119,7 @@ func (s *server) find(tag folder.Tag, path string) *export {
 	return nil
 }
 
-func (s *server) release(name string) {
+func (s *server) release(name string) (err error) {
 	tag := folder.TagOf(name)
 	s.mu.Lock()
 	released := s.exports[tag]
@@ -129,17 +127,10 @@ func (s *server) release(name string) {
 	s.mu.Unlock()
 	for _, e := range released {
 		e.workers.Stop()
-		if err := e.Close(); err != nil {
-			s.engine.Log.Error("the last sync failed", "volume", name, "cause", err)
-			s.mu.Lock()
-			s.failure = errors.Join(s.failure, fmt.Errorf("sync %s: %w", name, err))
-			s.mu.Unlock()
-		}
+		err = errors.Join(err, e.Close())
 	}
-}
-
-func (s *server) close() error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.failure
+	if err != nil {
+		return fmt.Errorf("volume %s could not be flushed: %w", name, err)
+	}
+	return nil
 }
