@@ -21,8 +21,11 @@ const (
 	ISERMessageSize = iserHeaderSize + HeaderSize + LoginSegment
 )
 
-// ISERPrivateData declines zero-based addresses and remote invalidation.
-var ISERPrivateData = []byte{0xc0, 0, 0, 0}
+// Both kinds of private data decline zero-based addresses. The first declines remote invalidation too.
+var (
+	ISERPrivateData  = []byte{0xc0, 0, 0, 0}
+	ISERInvalidation = []byte{0x80, 0, 0, 0}
+)
 
 var (
 	errISERMessage = errors.New("iSER: a malformed message")

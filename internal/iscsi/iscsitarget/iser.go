@@ -1,6 +1,7 @@
 package iscsitarget
 
 import (
+	"bytes"
 	"errors"
 
 	"github.com/millrace-storage/millrace/internal/engine"
@@ -29,12 +30,17 @@ func (s *server) acceptRDMA(in *engine.Incoming) {
 		in.Reject(nil, errors.New("the host accepts no RDMA READ"))
 		return
 	}
+	// InfiniBand pads private data with zeros, so a clear bit alone is no consent.
+	terms, invalidates := iscsi.ISERPrivateData, in.Device.Caps().Invalidates && bytes.HasPrefix(in.Offer.PrivateData, iscsi.ISERInvalidation)
+	if invalidates {
+		terms = iscsi.ISERInvalidation
+	}
 	_, _ = in.Accept(engine.Options{ // the engine logs a failure
-		Params:    rdma.Params{PrivateData: iscsi.ISERPrivateData, ReadsOut: in.Offer.ReadsIn},
+		Params:    rdma.Params{PrivateData: terms, ReadsOut: in.Offer.ReadsIn},
 		SendDepth: 2 * iserReceives, ReceiveDepth: iserReceives, ReceiveSize: iscsi.ISERMessageSize,
 		Attach: func(conn *engine.Conn) engine.Handler {
 			r := &iserSession{}
-			r.wire.Conn = conn
+			r.wire.Conn, r.Invalidates = conn, invalidates
 			r.Start(conn)
 			r.init(s, &conn.Endpoint, r, "iser", iserWindow)
 			return r

@@ -13,8 +13,10 @@ const probeInterval = 5 * time.Second
 // RDMA is the data mover of SRP and iSER. A task's Remote names the host's memory: for a write, the part
 // that did not come with the command.
 type RDMA struct {
-	Conn  *engine.Conn
-	probe reactor.Timer
+	Conn *engine.Conn
+	// Invalidates says that the host wants a response to invalidate its command's key.
+	Invalidates bool
+	probe       reactor.Timer
 }
 
 // Start ties the mover to a connection. InfiniBand and RoCE notice a vanished host only by sending to it,
@@ -45,14 +47,18 @@ func (*RDMA) Cancel(*Task) {}
 
 // Answer writes data to the host, sends the response behind it, and releases the task.
 func (m *RDMA) Answer(t *Task, data rdma.Local, response []byte) {
+	var spent uint32
+	if m.Invalidates && len(t.Remote) == 1 {
+		spent = t.Remote[0].Key
+	}
 	if len(data.Bytes) > 0 {
 		m.Conn.Push(data, t.Remote)
 	}
 	if len(data.Bytes) > 0 && !data.Lent {
-		m.Conn.Send(response, rdma.Local{}, (*rdmaSent)(t))
+		m.Conn.SendInvalidate(response, rdma.Local{}, spent, (*rdmaSent)(t))
 		return
 	}
-	m.Conn.Send(response, rdma.Local{}, nil)
+	m.Conn.SendInvalidate(response, rdma.Local{}, spent, nil)
 	t.Release()
 }
 
