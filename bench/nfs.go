@@ -72,6 +72,16 @@ func init() {
 				ours: rdma.under(c.work), peers: []contender{tcp.under(c.work).called("our NFS/TCP")}},
 		)
 	}
+	onDisk := func(string) (string, error) { return filledFolder(temporary("/var/tmp")) }
+	fileInIt := func(dir string) (string, error) {
+		share, err := onDisk(dir)
+		return filepath.Join(share, "disk.img"), err
+	}
+	folder, file := target{ourServer("nfs", onDisk, "--no-root-squash"), tcp.format}, target{ourServer("nvme", fileInIt), ourNVMeTCP.format}
+	for name, w := range map[string]work{"read": deepReads, "write": deepWrites} {
+		register(comparison{name: "parity-disk/nfs-" + name, title: "file on disk, cached 4 KiB " + name + "s, depth 128", unit: perSecond, goal: parityGoal,
+			order: 1, ours: folder.under(w), peers: []contender{file.under(w).called("our NVMe/TCP")}})
+	}
 	for _, callers := range []int{1, 16} {
 		register(comparison{name: fmt.Sprint("nfs/metadata-", callers), title: fmt.Sprintf("create, stat and remove in tmpfs, %d at once", callers),
 			unit: perSecond, goal: 2, ours: churn(tcp, callers), peers: []contender{churn(theirs, callers)}})

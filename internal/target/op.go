@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/millrace-storage/millrace/internal/engine"
+	"github.com/millrace-storage/millrace/internal/offheap"
 	"github.com/millrace-storage/millrace/internal/rdma"
 	"github.com/millrace-storage/millrace/internal/reservation"
 	"github.com/millrace-storage/millrace/internal/uring"
@@ -139,14 +140,10 @@ func (op *Op) runInMemory() bool {
 
 var errShrunk = errors.New("the file shrank while it was being served")
 
-// guardedCopy survives the fault that a mapped file raises once someone has truncated it.
-func guardedCopy(to, from []byte) (err error) {
-	defer func() {
-		if recover() != nil {
-			err = errShrunk
-		}
-	}()
-	copy(to, from)
+func guardedCopy(to, from []byte) error {
+	if !offheap.Copy(to, from) {
+		return errShrunk
+	}
 	return nil
 }
 

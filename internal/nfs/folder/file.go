@@ -50,6 +50,25 @@ func (f *File) close() {
 	_ = unix.Close(f.fd) // it has been synced, or deleted
 }
 
+// isDense reports whether a file in memory is worth mapping: it is large, and has no holes for that to fill.
+func isDense(a *nfs.Attributes) bool { return a.Used > quickSize && a.Used >= a.Size }
+
+// memory returns a range of a dense file, or nil.
+func (f *File) memory(a *nfs.Attributes, offset uint64, length int) []byte {
+	const maxMapping = 1 << 36
+	f.mapOnce.Do(func() { // with room to grow; a failure only costs speed
+		access := unix.PROT_READ
+		if f.writable {
+			access |= unix.PROT_WRITE
+		}
+		f.mapping, _ = unix.Mmap(f.fd, 0, int(min(4*a.Size+1<<30, maxMapping)), access, unix.MAP_SHARED)
+	})
+	if size := min(a.Size, uint64(len(f.mapping))); offset >= size || uint64(length) > size-offset {
+		return nil
+	}
+	return f.mapping[offset:][:length]
+}
+
 // Write is one of a batch of writes.
 type Write struct {
 	Caller *Caller

@@ -47,21 +47,12 @@ func (v *View) Covers(h *Handle, offset uint64, length int) bool {
 	return v.file.handle == *h && a.Type != 0 && offset < a.Size && uint64(length) <= a.Size-offset
 }
 
-// Borrow returns the file's own memory until Close, or nil. That is for large files in memory, and not for
-// sparse ones, whose holes it would fill. If another program truncates the file, touching the memory faults.
+// Borrow returns the file's own memory until Close, or nil. If another program truncates the file, touching the memory faults.
 func (v *View) Borrow(c *Caller, offset uint64, length int) []byte {
-	const maxMapping = 1 << 36
-	a, f := &v.Attributes, v.file
-	if !v.lending || a.Used <= quickSize || a.Used < a.Size || !v.Covers(&f.handle, offset, length) || c.mayUse(a, false) != nil {
-		return nil
+	if a := &v.Attributes; v.lending && isDense(a) && c.mayUse(a, false) == nil {
+		return v.file.memory(a, offset, length)
 	}
-	f.mapOnce.Do(func() { // with room to grow; a failure only costs speed
-		f.mapping, _ = unix.Mmap(f.fd, 0, int(min(4*a.Size+1<<30, maxMapping)), unix.PROT_READ, unix.MAP_SHARED)
-	})
-	if offset+uint64(length) > uint64(len(f.mapping)) {
-		return nil
-	}
-	return f.mapping[offset:][:length]
+	return nil
 }
 
 // Read fills p, unless the file ends first. With NoWait it reads only what is in memory.

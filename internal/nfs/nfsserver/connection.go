@@ -20,6 +20,7 @@ type connection struct {
 	sessions []*session
 	batches  []*batch // the writes that wait for a worker, or have one, by file
 	spare    []*batch
+	patch    patch
 	closed   atomic.Bool
 	token    nfs.Token
 
@@ -89,6 +90,9 @@ func (c *connection) Serve(call *rpcserver.Call) {
 		call.State = r
 	}
 	r.session, r.err, r.moved, r.start, r.born = nil, nil, 0, len(call.Results), c.endpoint.Vector.Now()
+	if call.Procedure != writeProcedure {
+		c.patch.end()
+	}
 	switch {
 	case call.Procedure == nfs.Claim:
 		c.server.claims.claim(c, call)

@@ -45,6 +45,9 @@ func (r *request) decodeWrite() {
 func (r *request) startWrite() {
 	r.conn.server.queued.supersede(r)
 	if r.session.InMemory {
+		if r.conn.patch.add(r) {
+			return
+		}
 		if file, err := r.open(true); err == nil {
 			change, verifier := file.Write([]*folder.Write{&r.write}, &r.conn.closed)
 			if file.Release(); !errors.Is(r.write.Err, folder.ErrWouldBlock) {
