@@ -49,7 +49,7 @@ func copyToEmpty(t target, size int) contender {
 	return contender{t.name, func() (figures, error) {
 		_, err := t.use(func() (figures, error) {
 			if t.server == ourNFS {
-				return nil, os.RemoveAll(filepath.Join(t.dir, "share", "copy.img"))
+				return nil, os.WriteFile(filepath.Join(t.dir, "share", "copy.img"), nil, 0o600)
 			}
 			return nil, discard(t, volumeSize)
 		})

@@ -8,7 +8,7 @@ import (
 )
 
 // SharedReceiveSize is the size of an SRQ's buffers: 8 KiB of immediate data behind any protocol's header.
-const SharedReceiveSize = 8<<10 + 256
+const SharedReceiveSize = 9 << 10
 
 const (
 	minSRQEntries = 32

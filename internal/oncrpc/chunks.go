@@ -156,8 +156,8 @@ type Terms struct {
 
 const inlineMagic = 0xF6AB0E18
 
-// MaxInlineSize is the most that either end offers. A transfer of 4 KiB fits, with its headers.
-const MaxInlineSize = 5 << 10
+// MaxInlineSize is the most that either end offers. A transfer of 8 KiB fits, with its headers.
+const MaxInlineSize = 9 << 10
 
 // Marshal returns the private data.
 func (s Terms) Marshal() []byte {

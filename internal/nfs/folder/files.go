@@ -52,7 +52,11 @@ func (t *fileTable) start() {
 func (t *fileTable) stop() error {
 	close(t.stopped)
 	t.sweeper.Wait()
-	return t.sweep(forever, 0)
+	err := t.sweep(forever, 0)
+	for _, file := range t.open { // a read is still on its way from the disk
+		file.Release()
+	}
+	return err
 }
 
 func (t *fileTable) slot(id identity) *atomic.Pointer[File] {

@@ -94,7 +94,7 @@ func (f *Folder) examine() error {
 	return f.places.init()
 }
 
-// Close makes all writes durable. No other call may be under way.
+// Close makes all writes durable. No other call may be under way, but a View may be open.
 func (f *Folder) Close() error {
 	err := f.files.stop()
 	f.places.free()

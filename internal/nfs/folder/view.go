@@ -55,6 +55,15 @@ func (v *View) Borrow(c *Caller, offset uint64, length int) []byte {
 	return nil
 }
 
+// Prepare checks a read for the caller to make itself, and returns a view of its own, the descriptor and how many
+// bytes there are. If that is none, there is no view to close.
+func (v *View) Prepare(c *Caller, offset uint64, length int) (own View, fd, n int) {
+	if a := &v.Attributes; c.mayUse(a, false) == nil && offset < a.Size && length > 0 && v.file.hold() {
+		return View{Attributes: *a, file: v.file}, v.file.fd, int(min(uint64(length), a.Size-offset))
+	}
+	return View{}, -1, 0
+}
+
 // Read fills p, unless the file ends first. With NoWait it reads only what is in memory.
 func (v *View) Read(c *Caller, p []byte, offset uint64) (n int, end bool, err error) {
 	size, flags := v.Attributes.Size, 0

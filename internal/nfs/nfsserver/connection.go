@@ -90,7 +90,7 @@ func (c *connection) Serve(call *rpcserver.Call) {
 		call.State = r
 	}
 	r.session, r.err, r.moved, r.start, r.born = nil, nil, 0, len(call.Results), c.endpoint.Vector.Now()
-	if call.Procedure != writeProcedure {
+	if call.Number != nfs.Write && call.Number != nfs.Read { // others may want the file's lock
 		c.patch.end()
 	}
 	switch {

@@ -2,6 +2,7 @@ package nfsserver
 
 import (
 	"github.com/millrace-storage/millrace/internal/nfs/folder"
+	"github.com/millrace-storage/millrace/internal/uring"
 )
 
 // maxViews bounds the files that a connection keeps in view until its replies have been flushed.
@@ -57,6 +58,45 @@ func (r *request) lend() bool {
 		r.Lend(data)
 	}
 	return data != nil
+}
+
+// readOnRing starts a READ from a disk, and reports whether it has. Reads that arrive together then share one
+// system call, and one that must wait for the disk needs no worker.
+func (r *request) readOnRing() bool {
+	ring := r.conn.endpoint.Vector.Ring()
+	if ring == nil {
+		return false
+	}
+	v := r.view()
+	if v == nil {
+		return false
+	}
+	var fd int
+	if r.ownView, fd, r.moved = v.Prepare(&r.caller, r.offset, r.count); r.moved == 0 {
+		return false
+	}
+	entry := ring.Next((*ringRead)(r))
+	if entry == nil {
+		r.ownView.Close()
+		return false
+	}
+	entry.Op, entry.FD, entry.Offset = uring.OpRead, int32(fd), r.offset
+	entry.SetBuffer(r.Buffer()[:r.moved])
+	return true
+}
+
+type ringRead request
+
+// Completed leaves anything but plain success to a worker.
+func (rr *ringRead) Completed(result int32) {
+	r := (*request)(rr)
+	if r.ownView.Close(); int(result) != r.moved {
+		r.runOnWorker()
+		return
+	}
+	r.encodeRead(&r.ownView, r.moved, r.offset+uint64(r.moved) == r.ownView.Attributes.Size)
+	r.SetPayload(r.moved, true)
+	r.reply()
 }
 
 func (r *request) read() error {

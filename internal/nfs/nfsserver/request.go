@@ -112,6 +112,9 @@ func (b *reserved) Finished(err error) {
 
 // begin serves the call here if that cannot block, and otherwise on a worker.
 func (r *request) begin() {
+	if r.Number == nfs.Read && !r.session.InMemory && r.readOnRing() {
+		return
+	}
 	if r.session.InMemory || r.Number == nfs.Read {
 		args := r.Args
 		if r.execute() {
@@ -120,6 +123,10 @@ func (r *request) begin() {
 		}
 		r.Args = args
 	}
+	r.runOnWorker()
+}
+
+func (r *request) runOnWorker() {
 	r.Keep()
 	if r.caller.NoWait = false; !r.session.workers.Submit((*blocking)(r)) {
 		r.Refuse(oncrpc.SystemError)

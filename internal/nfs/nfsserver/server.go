@@ -1,7 +1,7 @@
 // Package nfsserver serves a catalog's folders with NFSv3 and MOUNT, over RDMA and TCP.
 //
-// A call finishes on its connection's loop when that cannot block: a read of cached data, and anything in a
-// folder that is in memory. Otherwise it goes to the export's workers, and writes go there in batches.
+// A call finishes on its connection's loop when that cannot block: anything in a folder that is in memory.
+// Reads from a disk go to io_uring. The rest goes to the export's workers, and writes go there in batches.
 package nfsserver
 
 import (

@@ -8,8 +8,12 @@ import (
 	"github.com/millrace-storage/millrace/internal/rdma"
 )
 
-// credits is how many calls an RDMA client may have unanswered.
-const credits = 128
+const (
+	// credits is how many calls an RDMA client may have unanswered.
+	credits = 128
+	// usualInline is Linux's size, and the least that a receive holds.
+	usualInline = 4 << 10
+)
 
 var (
 	errCredits = errors.New("the client exceeded its RPC-over-RDMA credits")
@@ -32,13 +36,14 @@ func ServeRDMA(in *engine.Incoming, newService func(*engine.Endpoint) Service) {
 		in.Reject(nil, errNoReads)
 		return
 	}
-	const size = oncrpc.MaxInlineSize
+	const most = oncrpc.MaxInlineSize
 	peer := oncrpc.ParseTerms(in.Offer.PrivateData)
+	own := oncrpc.Terms{Send: min(most, peer.Receive), Receive: min(most, max(peer.Send, usualInline)), Invalidation: peer.Invalidation}
 	options := engine.Options{
-		Params:    rdma.Params{PrivateData: oncrpc.Terms{Send: size, Receive: size, Invalidation: peer.Invalidation}.Marshal(), ReadsOut: in.Offer.ReadsIn},
-		SendDepth: 4 * credits, ReceiveDepth: credits, ReceiveSize: size, PeerCannotRetry: true,
+		Params:    rdma.Params{PrivateData: own.Marshal(), ReadsOut: in.Offer.ReadsIn},
+		SendDepth: 4 * credits, ReceiveDepth: credits, ReceiveSize: own.Receive, PeerCannotRetry: true,
 		Attach: func(conn *engine.Conn) engine.Handler {
-			r := &rdmaConnection{conn: conn, maxSend: min(size, peer.Receive), invalidates: peer.Invalidation}
+			r := &rdmaConnection{conn: conn, maxSend: own.Send, invalidates: own.Invalidation}
 			r.connection = connection{endpoint: &conn.Endpoint, transport: r, service: newService(&conn.Endpoint)}
 			return r
 		},
