@@ -75,31 +75,42 @@ type deferredSend struct {
 // For all posts: done, if not nil, is told when the memory is free again, never during the call. It also
 // covers all earlier posts. It gets an error only once the connection is gone.
 func (c *Conn) Send(inline []byte, data rdma.Local, done Completer) {
-	c.request = rdma.Send{Op: rdma.OpSend, Inline: inline, Data: data}
-	c.post(&c.request, done)
+	c.post(c.prepare(rdma.OpSend, inline, &data), done)
 }
 
 // SendInvalidate is Send that also invalidates a key which the peer has offered for that, and so saves the peer
 // a request and its completion. With a zero key, or on a device that cannot, it is a plain Send.
 func (c *Conn) SendInvalidate(inline []byte, data rdma.Local, key uint32, done Completer) {
-	c.request = rdma.Send{Op: rdma.OpSend, Inline: inline, Data: data}
+	s := c.prepare(rdma.OpSend, inline, &data)
 	if key != 0 && c.Caps.Invalidates {
-		c.request.Op, c.request.Remote.Key = rdma.OpSendInvalidate, key
+		s.Op, s.Remote.Key = rdma.OpSendInvalidate, key
 	}
-	c.post(&c.request, done)
+	c.post(s, done)
 }
 
 // Write posts one RDMA WRITE of inline and then data.
 func (c *Conn) Write(inline []byte, data rdma.Local, to rdma.Remote, done Completer) {
-	c.request = rdma.Send{Op: rdma.OpWrite, Inline: inline, Data: data, Remote: to}
-	c.post(&c.request, done)
+	s := c.prepare(rdma.OpWrite, inline, &data)
+	s.Remote = to
+	c.post(s, done)
 }
 
 // WriteImmediate is Write with a value that the peer receives as a Message, and with inline behind data,
 // where RTRS has its header. It needs Caps.Immediate.
 func (c *Conn) WriteImmediate(inline []byte, data rdma.Local, to rdma.Remote, immediate uint32, done Completer) {
-	c.request = rdma.Send{Op: rdma.OpWriteImmediate, Inline: inline, InlineLast: true, Data: data, Remote: to, Immediate: immediate}
-	c.post(&c.request, done)
+	s := c.prepare(rdma.OpWriteImmediate, inline, &data)
+	s.InlineLast, s.Remote, s.Immediate = true, to, immediate
+	c.post(s, done)
+}
+
+// prepare sets only the fields that every kind of request has, which is measurably cheaper than replacing them all.
+func (c *Conn) prepare(op rdma.Op, inline []byte, data *rdma.Local) *rdma.Send {
+	s := &c.request
+	s.Op, s.InlineLast = op, false
+	s.Inline = inline
+	s.Data.Bytes = data.Bytes
+	s.Data.Key, s.Data.Lent, s.Data.Given = data.Key, data.Lent, data.Given
+	return s
 }
 
 // Push writes data to a peer's scatter list, which must have room for it. Data is free again once a later
@@ -118,11 +129,12 @@ func (c *Conn) move(op rdma.Op, data rdma.Local, list []rdma.Remote, done Comple
 		if end == at {
 			continue
 		}
-		c.request = rdma.Send{Op: op, Data: data.Slice(at, end), Remote: list[0]}
+		s := c.prepare(op, nil, &data)
+		s.Data.Bytes, s.Remote = data.Bytes[at:end], list[0]
 		if at = end; at < len(data.Bytes) {
-			c.post(&c.request, nil)
+			c.post(s, nil)
 		} else {
-			c.post(&c.request, done)
+			c.post(s, done)
 		}
 	}
 }

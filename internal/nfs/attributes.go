@@ -41,11 +41,10 @@ type Attributes struct {
 
 // Encode writes fattr3.
 func (a *Attributes) Encode(w *oncrpc.Writer) {
-	w.Uint32(uint32(a.Type), a.Mode, a.Links, a.User, a.Group)
-	w.Uint64(a.Size, a.Used, uint64(a.Major)<<32|uint64(a.Minor), a.FileSystem, a.FileID)
-	a.Accessed.encode(w)
-	a.Modified.encode(w)
-	a.Changed.encode(w)
+	pair := func(high, low uint32) uint64 { return uint64(high)<<32 | uint64(low) }
+	w.Uint32(uint32(a.Type))
+	w.Uint64(pair(a.Mode, a.Links), pair(a.User, a.Group), a.Size, a.Used, pair(a.Major, a.Minor), a.FileSystem, a.FileID,
+		pair(a.Accessed.Seconds, a.Accessed.Nanoseconds), pair(a.Modified.Seconds, a.Modified.Nanoseconds), pair(a.Changed.Seconds, a.Changed.Nanoseconds))
 }
 
 // Decode reads fattr3.

@@ -22,6 +22,9 @@ const (
 // RDMAVersion is the version of the transport.
 const RDMAVersion = 1
 
+// PlainHeader is the length of a transport header without chunks.
+const PlainHeader = 28
+
 // MaxSegments bounds the Read list, the Write list and the Reply chunk, each.
 const MaxSegments = 64
 
@@ -45,13 +48,22 @@ type RDMAHeader struct {
 
 // ClearChunks empties the three lists.
 func (h *RDMAHeader) ClearChunks() {
-	h.Reads, h.Writes, h.WriteEnds, h.Reply = h.Reads[:0], h.Writes[:0], h.WriteEnds[:0], h.Reply[:0]
+	h.Reads = h.Reads[:0] // one at a time, which stores only the lengths
+	h.Writes = h.Writes[:0]
+	h.WriteEnds = h.WriteEnds[:0]
+	h.Reply = h.Reply[:0]
 }
 
 // Decode reads the fixed part and, for a known version and a kind that has them, the chunk lists.
 func (h *RDMAHeader) Decode(r *Reader) {
+	h.ClearChunks()
+	if p, be := r.Rest, binary.BigEndian; len(p) >= PlainHeader && be.Uint32(p[4:]) == RDMAVersion && be.Uint64(p[12:])|be.Uint64(p[20:]) == 0 {
+		h.XID, h.Version, h.Credits, h.Kind = be.Uint32(p), RDMAVersion, be.Uint32(p[8:]), RDMAMessage
+		r.Rest = p[PlainHeader:]
+		return
+	}
 	h.XID, h.Version, h.Credits, h.Kind = r.Uint32(), r.Uint32(), r.Uint32(), r.Uint32()
-	if h.ClearChunks(); h.Version != RDMAVersion || h.Kind > RDMANoMessage {
+	if h.Version != RDMAVersion || h.Kind > RDMANoMessage {
 		return
 	}
 	for r.Bool() {
@@ -81,8 +93,24 @@ func decodeChunk(r *Reader, list []rdma.Remote) []rdma.Remote {
 	return list
 }
 
+// IsPlain reports whether the message is all inline, and offers no chunk.
+func (h *RDMAHeader) IsPlain() bool {
+	return h.Kind == RDMAMessage && len(h.Reads)+len(h.WriteEnds)+len(h.Reply) == 0
+}
+
+// EncodePlain fills in the header of a plain message.
+func EncodePlain(p []byte, xid, credits uint32) {
+	*(*[PlainHeader]byte)(p) = [PlainHeader]byte{7: RDMAVersion}
+	binary.BigEndian.PutUint32(p, xid)
+	binary.BigEndian.PutUint32(p[8:], credits)
+}
+
 // Encode writes the header of a message that is not an RDMAError.
 func (h *RDMAHeader) Encode(w *Writer) {
+	if h.IsPlain() {
+		EncodePlain(w.Extend(PlainHeader), h.XID, h.Credits)
+		return
+	}
 	w.Uint32(h.XID, RDMAVersion, h.Credits, h.Kind)
 	for _, s := range h.Reads {
 		w.Uint32(1, s.Position)

@@ -2,7 +2,10 @@
 // (RFC 8166, RFC 8797). It does no I/O.
 package oncrpc
 
-import "encoding/binary"
+import (
+	"encoding/binary"
+	"slices"
+)
 
 // Padding returns the zeros that follow n bytes of opaque data.
 func Padding(n int) int { return -n & 3 }
@@ -28,7 +31,15 @@ func (r *Reader) Uint32() uint32 {
 }
 
 // Uint64 reads an unsigned hyper.
-func (r *Reader) Uint64() uint64 { return uint64(r.Uint32())<<32 | uint64(r.Uint32()) }
+func (r *Reader) Uint64() uint64 {
+	if len(r.Rest) < 8 {
+		r.Fail()
+		return 0
+	}
+	v := binary.BigEndian.Uint64(r.Rest)
+	r.Rest = r.Rest[8:]
+	return v
+}
 
 // Enum reads a value from 0 to last.
 func (r *Reader) Enum(last uint32) uint32 {
@@ -63,17 +74,29 @@ func (r *Reader) String(limit int) string { return string(r.Opaque(limit)) }
 // Writer encodes XDR by appending.
 type Writer []byte
 
+// Extend adds n bytes, which the caller fills. For several fields that is much cheaper than appending each.
+func (w *Writer) Extend(n int) []byte {
+	at := len(*w)
+	if cap(*w)-at < n {
+		*w = slices.Grow(*w, n)
+	}
+	*w = (*w)[:at+n]
+	return (*w)[at:]
+}
+
 // Uint32 writes unsigned ints.
 func (w *Writer) Uint32(values ...uint32) {
-	for _, v := range values {
-		*w = binary.BigEndian.AppendUint32(*w, v)
+	p := w.Extend(4 * len(values))
+	for i, v := range values {
+		binary.BigEndian.PutUint32(p[4*i:], v)
 	}
 }
 
 // Uint64 writes unsigned hypers.
 func (w *Writer) Uint64(values ...uint64) {
-	for _, v := range values {
-		*w = binary.BigEndian.AppendUint64(*w, v)
+	p := w.Extend(8 * len(values))
+	for i, v := range values {
+		binary.BigEndian.PutUint64(p[8*i:], v)
 	}
 }
 

@@ -83,12 +83,14 @@ func (q *rdmaQueue) respond(c *command, data rdma.Local, completion nvme.Complet
 	if c.sgl.Type == nvme.SGLKeyedInvalidate && c.sgl.Length > 0 {
 		spent = c.sgl.Key
 	}
-	if len(data.Bytes) == 0 {
+	if len(data.Bytes) > 0 {
+		q.conn.Push(data, q.hostMemory(c))
+	}
+	if len(data.Bytes) == 0 || data.Lent {
 		q.conn.SendInvalidate(q.encoded[:], rdma.Local{}, spent, nil)
 		c.release()
 		return
 	}
-	q.conn.Push(data, q.hostMemory(c))
 	q.conn.SendInvalidate(q.encoded[:], rdma.Local{}, spent, (*rdmaSent)(c))
 }
 

@@ -89,7 +89,7 @@ func (q *tcpQueue) respond(c *command, data rdma.Local, completion nvme.Completi
 		completion.Encode(q.encoded[:])
 		q.Send(nvmetcp.CapsuleResp, 0, q.encoded[:], rdma.Local{})
 	}
-	if sendsData {
+	if sendsData && !data.Lent {
 		q.Conn.Stream.Notify((*tcpSent)(c))
 	} else {
 		c.release()

@@ -12,12 +12,8 @@ import (
 	"github.com/millrace-storage/millrace/internal/rdma"
 )
 
-const (
-	// credits is the most calls in flight that a connection asks for.
-	credits = 128
-	// plainHeader is the length of a transport header without chunks.
-	plainHeader = 28
-)
+// credits is the most calls in flight that a connection asks for.
+const credits = 128
 
 var errChunk = errors.New("the server refused the call's RPC-over-RDMA header")
 
@@ -94,7 +90,7 @@ func (t *rdmaTransport) drain() {
 
 // choose sets a call's form, and returns what it must lease.
 func (t *rdmaTransport) choose(call *Call) ([]byte, rdma.Access) {
-	head := plainHeader + len(call.Message)
+	head := oncrpc.PlainHeader + len(call.Message)
 	switch {
 	case len(call.Out) > 0 && len(call.Out)%4 == 0 && head+len(call.Out) <= t.sizes.Send:
 		call.form = sentData

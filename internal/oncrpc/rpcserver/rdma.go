@@ -177,7 +177,7 @@ func (s *spiller) Finished(err error) {
 // replyHeaderSize is the length of a reply's transport header that returns the Write list, and perhaps the
 // Reply chunk.
 func replyHeaderSize(h *oncrpc.RDMAHeader, withReply bool) int {
-	size := 28 + 8*len(h.WriteEnds) + 16*len(h.Writes)
+	size := oncrpc.PlainHeader + 8*len(h.WriteEnds) + 16*len(h.Writes)
 	if withReply {
 		size += 4 + 16*len(h.Reply)
 	}
@@ -194,6 +194,10 @@ func (*rdmaConnection) headroom(c *Call) int {
 
 func (r *rdmaConnection) send(c *Call) {
 	h := &c.chunks
+	if front := oncrpc.PlainHeader + len(c.Results); h.IsPlain() && front <= rdma.MaxInline && front+c.payload+oncrpc.Padding(c.payload) <= r.maxSend {
+		r.sendPlain(c)
+		return
+	}
 	var placed, tail rdma.Local // the payload goes to a Write chunk, or ends the message
 	if c.payload > 0 && c.direct && len(h.FirstWrite()) > 0 {
 		placed = c.padded().Slice(0, c.payload)
@@ -249,6 +253,25 @@ func (r *rdmaConnection) send(c *Call) {
 		r.write(inline[headerSize:], tail, h.Reply)
 		inline, tail = inline[:headerSize], rdma.Local{}
 	}
+	r.post(c, inline, tail, spent)
+}
+
+// sendPlain is send for the most common reply, which fits one message and answers a call without chunks.
+func (r *rdmaConnection) sendPlain(c *Call) {
+	r.unanswered--
+	r.header = r.header[:0]
+	inline := r.header.Extend(oncrpc.PlainHeader + len(c.Results))
+	oncrpc.EncodePlain(inline, c.chunks.XID, credits)
+	copy(inline[oncrpc.PlainHeader:], c.Results)
+	if c.payload > 0 {
+		r.post(c, inline, c.padded(), 0)
+	} else {
+		r.post(c, inline, rdma.Local{}, 0)
+	}
+}
+
+// post sends a reply's last message, and releases the call once its buffer is free.
+func (r *rdmaConnection) post(c *Call, inline []byte, tail rdma.Local, spent uint32) {
 	if c.output.Bytes != nil {
 		r.conn.SendInvalidate(inline, tail, spent, (*releaser)(c))
 		return

@@ -93,7 +93,7 @@ type nudger qp
 func (n *nudger) Run() {
 	q := (*qp)(n)
 	if q.nudges++; !q.heard && q.nudges <= maxNudges {
-		q.emit(&segment{op: opWrite, tagged: true}, nil, rdma.Local{})
+		q.emit(&segment{op: opWrite, tagged: true}, nil, &noData)
 		q.loop.StartTimer(&q.nudge, nudgeInterval, n)
 	}
 }

@@ -261,7 +261,7 @@ func (q *qp) answerRead(request []byte) fault {
 		}
 	}
 	response := segment{op: opReadResponse, tagged: true, stag: binary.BigEndian.Uint32(request), offset: binary.BigEndian.Uint64(request[4:])}
-	q.emit(&response, nil, rdma.Local{Bytes: source})
+	q.emit(&response, nil, &rdma.Local{Bytes: source})
 	q.responses.Push(q.stream.Queued())
 	if b := q.binding(key); b != nil {
 		b.busyUntil = q.stream.Queued()

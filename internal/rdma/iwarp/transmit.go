@@ -14,7 +14,10 @@ import (
 // against it, so the sink needs no registration and the peer can reach nothing else.
 const sinkKey = 1
 
-var errNoReads = errors.New("the peer accepts no RDMA READ")
+var (
+	errNoReads = errors.New("the peer accepts no RDMA READ")
+	noData     rdma.Local
+)
 
 // signaled is a request that will complete.
 type signaled struct {
@@ -49,19 +52,19 @@ func (q *qp) PostSend(s *rdma.Send) {
 	}
 	switch s.Op {
 	case rdma.OpSend:
-		q.emitUntagged(segment{op: opSend}, s.Inline, s.Data)
+		q.emitUntagged(&segment{op: opSend}, s.Inline, &s.Data)
 	case rdma.OpSendInvalidate:
-		q.emitUntagged(segment{op: opSendInvalidate, stag: s.Remote.Key}, s.Inline, s.Data)
+		q.emitUntagged(&segment{op: opSendInvalidate, stag: s.Remote.Key}, s.Inline, &s.Data)
 	case rdma.OpWrite, rdma.OpWriteImmediate:
 		write := segment{op: opWrite, tagged: true, stag: s.Remote.Key, offset: s.Remote.Address}
 		if s.InlineLast && len(s.Data.Bytes) > 0 {
-			q.emitAround(&write, nil, s.Data, s.Inline)
+			q.emitAround(&write, nil, &s.Data, s.Inline)
 		} else {
-			q.emit(&write, s.Inline, s.Data)
+			q.emit(&write, s.Inline, &s.Data)
 		}
 		if s.Op == rdma.OpWriteImmediate {
 			binary.BigEndian.PutUint64(q.control[:], uint64(s.Immediate)<<32)
-			q.emitUntagged(segment{op: opImmediate}, q.control[:immediateSize], rdma.Local{})
+			q.emitUntagged(&segment{op: opImmediate}, q.control[:immediateSize], &noData)
 		}
 	case rdma.OpRead:
 		if q.readsOut == 0 {
@@ -94,7 +97,7 @@ func (q *qp) requestReads() {
 		binary.BigEndian.PutUint32(p[12:], uint32(len(r.sink)))
 		binary.BigEndian.PutUint32(p[16:], r.source.Key)
 		binary.BigEndian.PutUint64(p[20:], r.source.Address)
-		q.emitUntagged(segment{op: opReadRequest, queue: queueRead}, p, rdma.Local{})
+		q.emitUntagged(&segment{op: opReadRequest, queue: queueRead}, p, &noData)
 	}
 }
 
@@ -124,17 +127,38 @@ func (q *qp) retire() {
 	}
 }
 
-func (q *qp) emitUntagged(s segment, inline []byte, data rdma.Local) {
+func (q *qp) emitUntagged(s *segment, inline []byte, data *rdma.Local) {
 	s.msn = q.sendMSN[s.queue]
 	q.sendMSN[s.queue]++
-	q.emit(&s, inline, data)
+	q.emit(s, inline, data)
 }
 
 // emit queues one message, inline and then data, in as many FPDUs as it takes.
-func (q *qp) emit(s *segment, inline []byte, data rdma.Local) { q.emitAround(s, inline, data, nil) }
+func (q *qp) emit(s *segment, inline []byte, data *rdma.Local) {
+	if s.payload = len(inline) + len(data.Bytes); q.crc || s.payload%4 != 0 || len(data.Bytes) > maxPayload {
+		q.emitAround(s, inline, data, nil)
+		return
+	}
+	// The usual message is one FPDU, with neither padding nor a CRC.
+	s.last = true
+	size := s.headerSize() + len(inline)
+	if len(data.Bytes) == 0 {
+		size += crcSize
+	}
+	p := q.stream.Append(size)
+	s.encode(p)
+	if p = p[s.headerSize():]; len(inline) > 0 {
+		p = p[copy(p, inline):]
+	}
+	if len(data.Bytes) > 0 {
+		q.stream.Queue(data.Bytes, data.Lent, data.Given)
+		p = q.stream.Append(crcSize)
+	}
+	binary.LittleEndian.PutUint32(p, 0)
+}
 
 // emitAround is emit with more inline bytes behind data, which then must not be empty.
-func (q *qp) emitAround(s *segment, inline []byte, data rdma.Local, ending []byte) {
+func (q *qp) emitAround(s *segment, inline []byte, data *rdma.Local, ending []byte) {
 	for rest := data.Bytes; !s.last; inline = nil {
 		part := rest[:min(len(rest), maxPayload)]
 		rest = rest[len(part):]
@@ -179,6 +203,6 @@ func (q *qp) emitAround(s *segment, inline []byte, data rdma.Local, ending []byt
 // terminate tells the peer what it did wrong, and ends the connection.
 func (q *qp) terminate(f fault) {
 	binary.BigEndian.PutUint32(q.control[:], uint32(f)<<16)
-	q.emitUntagged(segment{op: opTerminate, queue: queueTerminate}, q.control[:4], rdma.Local{})
+	q.emitUntagged(&segment{op: opTerminate, queue: queueTerminate}, q.control[:4], &noData)
 	q.stream.Close(f)
 }
