@@ -3,7 +3,7 @@ package nfsserver
 import "github.com/millrace-storage/millrace/internal/nfs/folder"
 
 // maxPatch is how many bytes are written before their replies leave, so that the host can send more.
-const maxPatch = 64 << 10
+const maxPatch = 96 << 10
 
 // patch is the writes that have arrived together for one file in memory. They are done, and wait for their replies.
 type patch struct {
