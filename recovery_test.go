@@ -6,11 +6,13 @@ import (
 	"os"
 	"runtime"
 	"strconv"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/millrace-storage/millrace"
 	"github.com/millrace-storage/millrace/internal/testbed"
+	"github.com/millrace-storage/millrace/volume"
 )
 
 func TestIOSurvivesACutAtAnyByte(t *testing.T) {
@@ -198,5 +200,26 @@ func TestAPeerThatVanishesInAWriteLeavesNothingBehind(t *testing.T) {
 			}
 			return held == 0 && runtime.NumGoroutine() <= goroutines && openDescriptors(t) <= descriptors
 		})
+	})
+}
+
+func TestAGatewayThatIsCutOffTurnsHostsAway(t *testing.T) {
+	onEveryScheme(t, func(t *testing.T, scheme string) {
+		spy := newSpyVolume(1 << 20)
+		_, url := serveDisk(t, scheme, millrace.Volume{Backend: spy})
+		device := testbed.Open(t, url+"?reconnect_timeout=200ms")
+		var attempts atomic.Int32
+		spy.intercept(func(call string) error {
+			if call != "write" {
+				return nil
+			}
+			attempts.Add(1)
+			return volume.ErrCutOff
+		})
+		_, err := device.WriteAt(make([]byte, 4096), 0)
+		mustFailWith(t, err, millrace.ErrDisconnected)
+		if attempts.Load() != 1 {
+			t.Errorf("the host came back, and the volume saw %d attempts", attempts.Load())
+		}
 	})
 }

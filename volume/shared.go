@@ -18,4 +18,5 @@ type Shared interface {
 
 // ErrCutOff says that this server has lost a volume that other gateways may still reach. The host's
 // connection ends, so that it tries another path where it would otherwise see an I/O error.
+// Hosts that connect afterwards are turned away, until the volume is served anew.
 var ErrCutOff = errors.New("this gateway is cut off from the volume")

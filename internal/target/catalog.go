@@ -95,18 +95,6 @@ func (c *Catalog) Await(awaited map[string]access.Rules) {
 	c.awaited = awaited
 }
 
-// Awaits reports whether an export that is still to come matches.
-func (c *Catalog) Awaits(match func(name string) bool) bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for name := range c.awaited {
-		if match(name) {
-			return true
-		}
-	}
-	return false
-}
-
 // Admit refuses a peer whose address no rule allows. It is an engine.Service's Admit.
 func (c *Catalog) Admit(peer access.Peer) error {
 	c.mu.Lock()
@@ -154,6 +142,10 @@ func (c *Catalog) exportFor(caller *Caller, name string) (*Export, error) {
 	}
 	if err := caller.check(e); err != nil {
 		return nil, err
+	}
+	// A host that came back would only be hung up on again, and would try this path with every request.
+	if slices.ContainsFunc(e.Disks, func(d *Disk) bool { return d != nil && d.cutOff.Load() }) {
+		return nil, ErrNotReady
 	}
 	return e, nil
 }

@@ -51,6 +51,7 @@ type Disk struct {
 	alignment  int64
 	size       atomic.Int64
 	closed     atomic.Bool
+	cutOff     atomic.Bool // see volume.ErrCutOff
 	ranges     rangeLock
 	workers    Workers
 	catalog    *Catalog

@@ -303,6 +303,7 @@ func (op *Op) finish(err error) {
 	op.disk.ranges.release(op.holder.span)
 	lane.count(op, err)
 	if err != nil && errors.Is(err, volume.ErrCutOff) {
+		op.disk.cutOff.Store(true)
 		lane.endpoint.Close(err)
 		err = ErrAborted
 	}

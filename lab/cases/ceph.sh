@@ -34,9 +34,9 @@ connect_both() {
 
 finish() {
   touch /tmp/enough; wait $load
-  local sum=$(dd if="$disk" bs=1M iflag=direct status=none | sha256sum)
+  dd if="$disk" of=/lab/$1.img bs=1M iflag=direct status=none
   disconnect_nvme
-  [[ $(with_ceph "rbd export --no-progress rbd/$1 - | sha256sum") == "$sum" ]]
+  with_ceph "rbd export --no-progress rbd/$1 - | cmp - $1.img"
   signal_gateway 0 TERM; signal_gateway 1 TERM
 }
 
@@ -75,10 +75,10 @@ signal_gateway $active STOP
 is_writing $((1 - active))
 (($(fenced) == before + 2))
 signal_gateway $active CONT
-eventually live_paths 2
 put /sys/class/nvme-subsystem/*/iopolicy round-robin
 eventually grep -q blocklisted /lab/serve.log
 is_writing $((1 - active))
-put /sys/class/nvme-subsystem/*/iopolicy numa
+sleep 2 # longer than the host waits to reconnect
+live_paths 1
 finish standby
 passed "with exclusive-lock, a killed and a frozen gateway are fenced, and the host sees no error"

@@ -51,13 +51,12 @@ func (c *connection) session(tag folder.Tag) (*session, error) {
 			return s, nil
 		}
 	}
-	known := c.server.find(tag, "")
-	if known == nil && c.server.catalog.Awaits(func(name string) bool { return folder.TagOf(name) == tag }) {
-		return nil, nfs.TryLater
-	} else if known == nil {
-		return nil, nfs.Stale
+	var attachment *target.Attachment
+	var lane *target.Lane
+	e, err := c.server.catalog.Find(c.asCaller(), func(name string) bool { return folder.TagOf(name) == tag })
+	if err == nil {
+		attachment, lane, err = c.server.catalog.Attach(e.Name, c.asCaller(), c, c.endpoint)
 	}
-	attachment, lane, err := c.server.catalog.Attach(known.name, c.asCaller(), c, c.endpoint)
 	switch {
 	case errors.Is(err, target.ErrNotReady):
 		return nil, nfs.TryLater

@@ -107,12 +107,12 @@ func (s *server) prepare(e *target.Export) error {
 	return nil
 }
 
-// find returns the export with a tag and a path, or with any path if that is empty.
+// find returns the export with a tag and a path.
 func (s *server) find(tag folder.Tag, path string) *export {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, e := range s.exports[tag] {
-		if path == "" || e.path == path {
+		if e.path == path {
 			return e
 		}
 	}
