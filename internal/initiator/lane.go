@@ -23,6 +23,8 @@ const (
 // latencyProbeInterval is how often LowestLatency tries another path, whose figure would otherwise go stale.
 const latencyProbeInterval = 256
 
+const busyPause = 50 * time.Millisecond
+
 // lane is one I/O queue of a session. All of it but the constant fields belongs to its vector's loop.
 type lane struct {
 	session   *Session
@@ -51,6 +53,8 @@ type Port struct {
 	depth    int
 	full     bool // the channel has refused a request
 	latency  time.Duration
+	pausing  []pausedTag
+	pause    reactor.Timer
 }
 
 // Open gives the port its channel, and the number of requests that may be in flight. Requests flow once
@@ -75,6 +79,25 @@ func (p *Port) Complete(tag int, err error) {
 func (p *Port) Retry(tag int, cause error) {
 	p.lane.retry(p.requests.Remove(tag), cause)
 	p.lane.dispatch()
+}
+
+// RetryLater is Retry after a pause, for a server that is busy.
+func (p *Port) RetryLater(tag int, cause error) {
+	if p.pausing = append(p.pausing, pausedTag{tag, cause}); len(p.pausing) > 1 {
+		return
+	}
+	p.Vector.StartTimer(&p.pause, busyPause, reactor.Func(func() {
+		due := p.pausing
+		p.pausing = nil
+		for _, paused := range due {
+			p.Retry(paused.tag, paused.cause)
+		}
+	}))
+}
+
+type pausedTag struct {
+	tag   int
+	cause error
 }
 
 // Resume says that the channel has room again.
@@ -162,6 +185,7 @@ func (l *lane) retry(r *Request, cause error) {
 
 // recall takes back what was in flight on a port whose link is closed.
 func (l *lane) recall(p *Port, cause error) {
+	l.vector.StopTimer(&p.pause)
 	for tag, r := range p.requests.Items {
 		switch {
 		case r == nil:

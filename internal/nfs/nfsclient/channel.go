@@ -3,20 +3,14 @@ package nfsclient
 import (
 	"errors"
 	"fmt"
-	"time"
 
 	"github.com/millrace-storage/millrace/internal/initiator"
 	"github.com/millrace-storage/millrace/internal/nfs"
 	"github.com/millrace-storage/millrace/internal/oncrpc"
 	"github.com/millrace-storage/millrace/internal/oncrpc/rpcclient"
-	"github.com/millrace-storage/millrace/internal/reactor"
 )
 
-const (
-	depth = 128
-	// retryAfter is the pause when a server says to try later.
-	retryAfter = 100 * time.Millisecond
-)
+const depth = 128
 
 var errShrunk = fmt.Errorf("%w: the file has become shorter", initiator.ErrOutOfRange)
 
@@ -40,7 +34,6 @@ type slot struct {
 	request *initiator.Request
 	done    int    // bytes of its Data
 	mark    uint64 // of the journal, when its COMMIT was sent
-	pause   reactor.Timer
 }
 
 func newChannel(d *driver, path *initiator.Path, port *initiator.Port) *channel {
@@ -52,13 +45,6 @@ func newChannel(d *driver, path *initiator.Path, port *initiator.Port) *channel 
 	c.committer.channel, c.committer.Handler = c, (*committer)(&c.committer)
 	c.committer.request = &initiator.Request{Op: initiator.Flush}
 	return c
-}
-
-func (c *channel) closed(cause error) {
-	for tag := range c.slots {
-		c.port.Vector.StopTimer(&c.slots[tag].pause)
-	}
-	c.path.Fail(cause)
 }
 
 func (c *channel) Issue(tag int, r *initiator.Request) bool {
@@ -136,7 +122,7 @@ func (s *slot) Replied(results *oncrpc.Reader, err error) {
 		if command, ok := r.Command.(*command); ok {
 			command.xid = 0
 		}
-		c.port.Vector.StartTimer(&s.pause, retryAfter, reactor.Func(func() { c.port.Retry(s.tag, nfs.TryLater) }))
+		c.port.RetryLater(s.tag, nfs.TryLater)
 	default:
 		c.port.Complete(s.tag, c.driver.advise(explain(err)))
 	}

@@ -135,7 +135,7 @@ func (d *driver) Connect(ctx context.Context, path *initiator.Path) (initiator.L
 func (d *driver) connect(ctx context.Context, path *initiator.Path, l *link) (err error) {
 	for i, port := range path.Ports {
 		c := newChannel(d, path, port)
-		if c.conn, err = l.dial(ctx, port.Vector, path.Route, d.overRDMA(), c.closed); err != nil {
+		if c.conn, err = l.dial(ctx, port.Vector, path.Route, d.overRDMA(), path.Fail); err != nil {
 			return err
 		}
 		if err := d.claim(ctx, c.conn, i); err != nil {

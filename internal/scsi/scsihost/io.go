@@ -85,11 +85,11 @@ func (ch *channel) completed(c *Command, result scsi.Result, whole bool) {
 		ch.port.Complete(c.Tag, errorOf(result))
 	case flushing && ch.port.Request(c.Tag).Op == initiator.CompareAndWrite: // which must not be sent twice
 		ch.conn.start(c)
-	default:
-		if result.Class() == scsi.UnitAttention {
-			ch.link.askForRefresh()
-		}
+	case result.Class() == scsi.UnitAttention:
+		ch.link.askForRefresh()
 		ch.port.Retry(c.Tag, result)
+	default:
+		ch.port.RetryLater(c.Tag, result)
 	}
 }
 
