@@ -30,6 +30,9 @@ func serveCommand() *cobra.Command {
 			if len(args) == 0 && path == "" {
 				return errors.New("nothing to serve: name a file, a block device, a folder or mem:SIZE, or give --config")
 			}
+			if command == "" && c.Flags().Changed("run") {
+				return errors.New("--run is empty: give a command, or leave it out to serve until stopped")
+			}
 			d := &daemon{path: path, flags: settingsOf(c.Flags(), args)}
 			return d.serve(c.Context(), c.OutOrStdout(), command)
 		},

@@ -70,6 +70,8 @@ func (c Config) Check() error {
 	switch {
 	case c.Vectors < 0 || c.Vectors > 1024:
 		return fmt.Errorf("cannot run %d vectors: choose 1 to 1024", c.Vectors)
+	case c.MaxConnections < 0 || c.BufferLimit < 0:
+		return errors.New("the limits on connections and buffers cannot be negative")
 	case c.PollBatch < 0 || c.PollBatch > pollBudget:
 		return fmt.Errorf("cannot poll %d completions at a time: choose 1 to %d", c.PollBatch, pollBudget)
 	}

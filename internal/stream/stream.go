@@ -55,8 +55,8 @@ type Stream struct {
 // Start takes over the socket, also when it fails. Call SetReceiver before returning to the loop. When
 // closed is called, every Notify task has run, and no queued or expected slice is touched again.
 //
-// A server's stream stops reading while its peer leaves
-// too many replies unread; a client's always reads, so that the two cannot deadlock.
+// A server's stream stops reading while its peer leaves too many replies unread; a client's always reads, so
+// that the two cannot deadlock.
 func Start(loop *reactor.Loop, socket *Socket, closed func(cause error)) (*Stream, error) {
 	s := &Stream{loop: loop, fd: socket.fd, onClosed: closed, server: socket.accepted}
 	s.watching = reactor.Readable | reactor.HungUp
