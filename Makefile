@@ -15,11 +15,11 @@ lint:
 	go vet ./...
 	$(LINT) run ./...
 
+# One target per core at a time. Shrinking each new input would take the slow ones' whole minute.
 FUZZTIME ?= 1m
 fuzz:
-	@git grep -o '^func Fuzz[A-Za-z0-9]*' -- '*_test.go' | while IFS=': ' read -r file _ name; do \
-		go test "./$$(dirname $$file)" -run '^$$' -fuzz "^$$name$$" -fuzztime $(FUZZTIME) || exit; \
-	done
+	@git grep -o '^func Fuzz[A-Za-z0-9]*' -- '*_test.go' | sed 's/:func//' | xargs -L1 -P "$$(nproc)" sh -c \
+		'go test "./$$(dirname $$0)" -run "^$$" -fuzz "^$$1$$" -fuzztime $(FUZZTIME) -fuzzminimizetime 20x -parallel 1'
 
 # Needs root. CASES picks some of lab/cases.
 interop:

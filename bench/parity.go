@@ -33,6 +33,8 @@ func init() {
 			{"mixed", "8 KiB reads and writes, depth 64", perSecond, under(work{pattern: "randrw", size: 8 << 10, depth: 64})},
 			{"write", "writes of 120 KiB, depth 8", perSecond, under(work{pattern: "write", size: 120 << 10, depth: 8})},
 			{"cp", "millrace cp of 100 MiB to empty storage", milliseconds, func(t target) contender { return copyToEmpty(t, 100<<20+512) }},
+			{"cp-small", "millrace cp of 70,001 bytes", milliseconds, func(t target) contender { return copyToEmpty(t, 70_001) }},
+			{"cp-back", "millrace cp of 256 MiB to tmpfs", milliseconds, copyBack},
 			{"discard", "open, discard 64 MiB and close", milliseconds, discarder},
 		} {
 			register(comparison{name: fmt.Sprint("parity-", job.name, "/", scheme), title: job.title, unit: job.unit, lower: job.unit == milliseconds,
@@ -57,6 +59,15 @@ func copyToEmpty(t target, size int) contender {
 			return nil, err
 		}
 		return copyTo(t, size).measure()
+	}}
+}
+
+func copyBack(t target) contender {
+	return contender{t.name, func() (figures, error) {
+		if _, err := t.use(func() (figures, error) { return nil, fill(t.url()) }); err != nil {
+			return nil, err
+		}
+		return copier(t.server, 0, func(source string) []string { return []string{"millrace", "cp", t.url(), source + ".copy"} }).measure()
 	}}
 }
 

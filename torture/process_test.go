@@ -34,6 +34,8 @@ type orders struct {
 	Schemes []string
 	Ports   map[string]int
 	Cramped bool // each file is on a file system with room for a third of it
+
+	BufferLimit int
 }
 
 // serveAsChild prints its URLs by scheme, and serves until its input ends.
@@ -47,6 +49,7 @@ func serveAsChild(text string) {
 	must(json.Unmarshal([]byte(text), &o))
 	config := configFor()
 	config.Name, config.StateDir, config.Ports, config.Engine.Vectors = "child", o.Dir, o.Ports, 2
+	config.Engine.BufferLimit = o.BufferLimit
 	for i, scheme := range o.Schemes {
 		dir := filepath.Join(o.Dir, scheme)
 		if os.Mkdir(dir, 0o700) == nil {
