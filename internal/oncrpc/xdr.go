@@ -102,11 +102,11 @@ func (w *Writer) Uint64(values ...uint64) {
 
 // Bool writes a boolean, and returns it so that an optional item can follow in an if statement.
 func (w *Writer) Bool(v bool) bool {
+	var last byte
 	if v {
-		w.Uint32(1)
-	} else {
-		w.Uint32(0)
+		last = 1
 	}
+	*w = append(*w, 0, 0, 0, last)
 	return v
 }
 

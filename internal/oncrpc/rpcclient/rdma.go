@@ -74,17 +74,23 @@ func DialRDMA(ctx context.Context, v *engine.Vector, route engine.Route, realm *
 
 func (t *rdmaTransport) start(call *Call) {
 	call.via, call.sent = t, false
-	t.waiting.Push(call)
-	t.drain()
+	if t.waiting.Len() == 0 && t.inFlight < t.granted {
+		t.launch(call)
+	} else {
+		t.waiting.Push(call)
+	}
 }
 
 func (t *rdmaTransport) drain() {
 	for t.waiting.Len() > 0 && t.inFlight < t.granted {
-		t.inFlight++
-		call := t.waiting.Pop()
-		if memory, access := t.choose(call); call.form == allInline || t.conn.Lease(&call.lease, memory, access, (*leased)(call)) {
-			t.send(call)
-		}
+		t.launch(t.waiting.Pop())
+	}
+}
+
+func (t *rdmaTransport) launch(call *Call) {
+	t.inFlight++
+	if memory, access := t.choose(call); call.form == allInline || t.conn.Lease(&call.lease, memory, access, (*leased)(call)) {
+		t.send(call)
 	}
 }
 

@@ -47,17 +47,44 @@ func (q *qp) Receive(p []byte) int {
 			q.stream.Cork(false)
 		}
 	}
-	h := &q.header
-	used, f := 0, h.decode(p)
-	if f == 0 {
-		used, f = q.receiveSegment(p)
-	}
-	if f != 0 {
-		q.terminate(f)
-		return 0
+	used := q.receiveSends(p)
+	if used == 0 {
+		f := q.header.decode(p)
+		if f == 0 {
+			used, f = q.receiveSegment(p)
+		}
+		if f != 0 {
+			q.terminate(f)
+			return 0
+		}
 	}
 	if q.cq.pending() >= offerBatch {
 		q.cq.offer()
+	}
+	return used
+}
+
+// receiveSends is a short cut for the usual input: SENDs that are each one whole FPDU without a CRC. It stops at
+// anything else, also at a fault, and returns the bytes that it has used.
+func (q *qp) receiveSends(p []byte) (used int) {
+	const control = (ddpLast|ddpVersion)<<8 | rdmapVersion | uint16(opSend)
+	be, receives := binary.BigEndian, q.receives
+	if q.crc || q.assembling {
+		return 0
+	}
+	for len(p) >= untaggedHeaderSize && len(receives.posted) > 0 && q.cq.pending() < min(offerBatch, q.cq.capacity) {
+		end, top := int(be.Uint16(p))+2, len(receives.posted)-1
+		size, whole := end-untaggedHeaderSize, end+-end&3+crcSize
+		if be.Uint16(p[2:]) != control || be.Uint32(p[8:]) != queueSend || be.Uint64(p[12:]) != uint64(q.receiveMSN[queueSend])<<32 ||
+			whole > len(p) || size < 0 || size > len(receives.posted[top].buffer) {
+			break
+		}
+		c := q.cq.add()
+		c.ID, c.QP, c.Length, c.Message = receives.posted[top].id, q.number, uint32(size), p[untaggedHeaderSize:end]
+		receives.posted = receives.posted[:top]
+		q.receiveMSN[queueSend]++
+		q.lastWrite = 0
+		p, used = p[whole:], used+whole
 	}
 	return used
 }
