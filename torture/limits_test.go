@@ -8,6 +8,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -133,7 +134,7 @@ func TestPeersThatNeverLogInAreLimitedInNumberAndTime(t *testing.T) {
 		}
 	}
 	c.mustServe()
-	all := append(silent, greeted...)
+	all := slices.Concat(silent, greeted)
 	if ended := endedWithin(all, engine.HandshakeTimeout+testbed.Patience); ended != len(all) {
 		t.Errorf("%d of %d were ended", ended, len(all))
 	}
