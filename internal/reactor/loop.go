@@ -221,6 +221,18 @@ func (l *Loop) step() {
 		l.spin.worked(l.now)
 	default:
 		l.spin.idled(l.now)
+		l.yieldToRoused()
+	}
+}
+
+// YieldWhenIdle says that the caller has made a goroutine runnable. That one waits in this thread's run queue, so
+// the loop lets it run before it spins or blocks, which is quicker than waking another thread for it.
+func (l *Loop) YieldWhenIdle() { l.roused = true }
+
+func (l *Loop) yieldToRoused() {
+	if l.roused {
+		l.roused = false
+		runtime.Gosched()
 	}
 }
 
@@ -228,11 +240,7 @@ func (l *Loop) step() {
 // arming would raise no wake-up.
 func (l *Loop) sleep() {
 	l.spin.shareTime(l.now)
-	if l.roused {
-		// They wait in this thread's run queue, which a blocking call would hold up.
-		l.roused = false
-		runtime.Gosched()
-	}
+	l.yieldToRoused()
 	for _, p := range l.pollers {
 		p.Arm()
 	}

@@ -191,7 +191,7 @@ func (op *Op) transferred(err error) {
 
 func (op *Op) runOnWorker() {
 	op.outliveSubmit()
-	if !op.disk.workers.Submit((*blockingPart)(op)) {
+	if !op.disk.workers.Submit(op.lane.endpoint.Vector.Loop, (*blockingPart)(op)) {
 		op.finish(ErrRemoved)
 	}
 }

@@ -21,8 +21,9 @@ type Workers struct {
 	running       sync.WaitGroup
 }
 
-// Submit queues t without blocking. It reports false after Stop.
-func (w *Workers) Submit(t reactor.Task) bool {
+// Submit queues t without blocking. Call it on the loop from. It reports false after Stop.
+func (w *Workers) Submit(from *reactor.Loop, t reactor.Task) bool {
+	from.YieldWhenIdle()
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.stopped {

@@ -128,7 +128,7 @@ func (r *request) begin() {
 
 func (r *request) runOnWorker() {
 	r.Keep()
-	if r.caller.NoWait = false; !r.session.workers.Submit((*blocking)(r)) {
+	if r.caller.NoWait = false; !r.session.workers.Submit(r.conn.endpoint.Vector.Loop, (*blocking)(r)) {
 		r.Refuse(oncrpc.SystemError)
 	}
 }

@@ -113,7 +113,7 @@ func (t *batchTurn) Run() {
 	if len(b.running) == 0 {
 		i := slices.Index(c.batches, b)
 		c.batches, c.spare = slices.Delete(c.batches, i, i+1), append(c.spare, b)
-	} else if !b.running[0].session.workers.Submit(b) {
+	} else if !b.running[0].session.workers.Submit(c.endpoint.Vector.Loop, b) {
 		b.fail(unix.ECANCELED)
 		c.endpoint.Vector.Defer(t)
 	}
