@@ -30,6 +30,9 @@ const (
 	featureRWCurPos   = 1 << 3 // arrived together with OpRead and OpWrite
 	offsetSQEs        = 0x10000000
 	pollBudget        = 256
+	// earlySubmit is the batch size at which entries leave without waiting for the handler to return, so that the
+	// device works on one batch while the next is made.
+	earlySubmit = 4
 )
 
 // Entry is struct io_uring_sqe. In a wide ring, Command continues for another 64 bytes.
@@ -158,10 +161,13 @@ func (r *Ring) release() {
 }
 
 // Next returns a cleared entry to fill, or nil if the ring is full. It is submitted when the running
-// handler returns.
+// handler returns, or by a later Next.
 func (r *Ring) Next(owner Completer) *Entry {
 	if r.owners.Taken() > int(r.sqMask) {
 		return nil
+	}
+	if r.unsubmitted >= earlySubmit && r.loop != nil {
+		_, _ = r.enter(0) // the submitter retries what fails here
 	}
 	slot, item := r.owners.Take()
 	*item = owner
