@@ -21,7 +21,7 @@ import (
 
 var (
 	chosen   = flag.String("cases", "", "run only the comparisons whose name matches this regular expression")
-	rounds   = flag.Int("rounds", 5, "rounds of each comparison")
+	rounds   = flag.Int("rounds", 9, "rounds of each comparison")
 	duration = flag.Duration("time", 300*time.Millisecond, "length of one measurement")
 	write    = flag.Bool("write", false, "put the results into docs/performance.md, and redraw its chart")
 	address  = flag.String("address", "127.0.0.1", "the local address to serve on; a card's selects the ibverbs provider")
