@@ -2,6 +2,7 @@ package nfsserver_test
 
 import (
 	"bytes"
+	"cmp"
 	"math/rand/v2"
 	"os"
 	"strings"
@@ -52,7 +53,13 @@ func TestWritesThatArriveTogetherAreAllMadeAndDated(t *testing.T) {
 			if r.Bool() {
 				_, _, _ = r.Uint64(), nfs.DecodeTime(r), nfs.DecodeTime(r)
 			}
-			latest.DecodeOptional(r)
+			// A worker opens the file, and its reply may come after those of later writes.
+			var after nfs.Attributes
+			after.DecodeOptional(r)
+			if a, b := after.Modified, latest.Modified; cmp.Or(cmp.Compare(a.Seconds, b.Seconds),
+				cmp.Compare(a.Nanoseconds, b.Nanoseconds), cmp.Compare(after.Size, latest.Size)) > 0 {
+				latest = after
+			}
 		}
 		var now nfs.Attributes
 		now.Decode(h.expect(nil, nfs.GetAttr, file))
@@ -62,7 +69,7 @@ func TestWritesThatArriveTogetherAreAllMadeAndDated(t *testing.T) {
 			t.Fatalf("round %d: wrong bytes, or %d too few refusals", round, refusals)
 		}
 		if now.Modified != latest.Modified || now.Size != latest.Size || int64(now.Modified.Seconds) == past.Unix() {
-			t.Fatalf("round %d: the file has %+v, and the last reply said %+v", round, now, latest)
+			t.Fatalf("round %d: the file has %+v, and the newest reply said %+v", round, now, latest)
 		}
 	}
 }
