@@ -44,7 +44,7 @@ func init() {
 	for _, pattern := range []string{"read", "write"} {
 		w := work{pattern: "rand" + pattern, size: 4096, depth: 32, connections: 1}
 		register(comparison{name: "ceph/" + pattern, title: "NVMe/TCP gateway, 4 KiB " + pattern + "s, depth 32", unit: perSecond, goal: 0.9, order: 1,
-			ours: gateway.under(w), peers: []contender{rbdFio(w)}})
+			noisy: true, ours: gateway.under(w), peers: []contender{rbdFio(w)}})
 	}
 }
 

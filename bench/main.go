@@ -55,6 +55,7 @@ type comparison struct {
 	also  []string // other figures to show
 	goal  float64  // the least ratio that meets the target, or 0
 	order int      // above 0 for one that leaves something running, and so comes last
+	noisy bool     // takes five times the rounds
 	ours  contender
 	peers []contender // the best one counts
 }
@@ -138,7 +139,11 @@ func (c *comparison) run() (row, error) {
 	for _, peer := range c.peers {
 		all = append(all, &series{contender: peer})
 	}
-	for range *rounds {
+	count := *rounds
+	if c.noisy {
+		count *= 5
+	}
+	for range count {
 		for i := 0; i < len(all); i++ {
 			f, err := all[i].measure()
 			switch {

@@ -229,6 +229,9 @@ func (l *Loop) step() {
 // the loop lets it run before it spins or blocks, which is quicker than waking another thread for it.
 func (l *Loop) YieldWhenIdle() { l.roused = true }
 
+// SleepWhenIdle says that the caller has handed work to other threads, from which a spinning loop would take the core.
+func (l *Loop) SleepWhenIdle() { l.spin.credit = 0 }
+
 func (l *Loop) yieldToRoused() {
 	if l.roused {
 		l.roused = false

@@ -36,6 +36,7 @@ func (op *Op) runOnStarter() bool {
 		return false
 	}
 	r.inFlight++
+	v.SleepWhenIdle()
 	if op.outliveSubmit(); op.Kind == Write {
 		starter.StartWrite(op.Data.Bytes, op.Offset, (*started)(op))
 	} else {
@@ -58,6 +59,8 @@ func (s *started) Run() {
 	if r.inFlight--; r.inFlight == 0 {
 		v.Unwatch(r.starter.Signal())
 		r.starter.Reap() // this vector may be the only one that was woken
+	} else {
+		v.SleepWhenIdle()
 	}
 	(*Op)(s).finish(s.err)
 }
