@@ -5,7 +5,10 @@ import (
 	"errors"
 	"fmt"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/millrace-storage/millrace/internal/fifo"
+	"github.com/millrace-storage/millrace/internal/offheap"
 	"github.com/millrace-storage/millrace/internal/rdma"
 	"github.com/millrace-storage/millrace/internal/reactor"
 )
@@ -148,7 +151,10 @@ func (c *Conn) post(s *rdma.Send, done Completer) {
 	waiting := deferredSend{*s, done}
 	waiting.send.Inline = bytes.Clone(s.Inline)
 	if s.Data.Lent && c.cause == nil {
-		waiting.send.Data = rdma.Local{Bytes: bytes.Clone(s.Data.Bytes)}
+		waiting.send.Data = rdma.Local{Bytes: make([]byte, len(s.Data.Bytes))}
+		if !offheap.Copy(waiting.send.Data.Bytes, s.Data.Bytes) { // a mapped file has shrunk
+			c.Close(unix.EFAULT)
+		}
 	}
 	c.backlog.Push(waiting)
 	if c.dead {
@@ -217,8 +223,9 @@ func (c *Conn) fail(status rdma.Status) {
 // Closing reports whether the connection is ending or gone.
 func (c *Conn) Closing() bool { return c.cause != nil }
 
+// canLend keeps room for the loan's own posts, since lent data that has to wait is copied.
 func (c *Conn) canLend() bool {
-	return c.Caps.Software && c.posted.Len() < c.sendDepth/2 && !c.qp.Congested()
+	return c.Caps.Software && c.posted.Len() < c.sendDepth-c.sendDepth/16 && !c.qp.Congested()
 }
 
 func (c *Conn) end(cause error) {
