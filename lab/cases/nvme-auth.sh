@@ -7,6 +7,7 @@ host_key=$(nvme gen-dhchap-key --nqn $HOST_NQN --hmac 2) controller_key=$(nvme g
 MILLRACE_NVME_HOST_KEY=$host_key MILLRACE_NVME_CONTROLLER_KEY=$controller_key # for the printed line
 expect_warning 'qid 0: (authentication|authenticated|controller authentication|no key)|failed to connect queue: 0'
 expect_warning 'qid 0 (auth_send|authentication) failed|authentication failure|fatal error occurred|nvmet: ctrl [0-9]+ qid 0.*fail|QP fatal error'
+expect_warning 'nvmet_rdma: .*send queue drained' # siw's event when nvmet hangs up on a wrong key before our host does
 
 (umask 077; cat >/lab/auth.toml) <<END
 protocols = ["nvme"]
