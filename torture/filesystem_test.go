@@ -54,9 +54,10 @@ func (f *fileSystem) run(name string, args ...string) {
 
 func (f *fileSystem) path(i int) string { return filepath.Join(f.dir, strconv.Itoa(i), fileName) }
 
-// mount puts the periodic commit off, so that only a sync makes anything durable.
+// mount puts the periodic commit off, so that only a sync makes anything durable. It also does without ext4's
+// background thread, which starts at a random time, and marks the file system as damaged if the device fails then.
 func (f *fileSystem) mount() {
-	testbed.Must(f, unix.Mount("/dev/mapper/"+mappedName, f.dir, "ext4", 0, "commit=3600"))
+	testbed.Must(f, unix.Mount("/dev/mapper/"+mappedName, f.dir, "ext4", 0, "commit=3600,noinit_itable,no_prefetch_block_bitmaps"))
 }
 
 // unmount waits, since io_uring lets go of a file some time after its ring is closed.
