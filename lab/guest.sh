@@ -104,7 +104,8 @@ expect_warning() { expected_warnings+=(-e "$1"); }
 check_kernel_log() {
   dmesg --level=emerg,alert,crit,err,warn --notime >/lab/warnings.log
   if grep -vE -e 'taints kernel' -e 'module verification failed' -e 'clocksource|hrtimer: interrupt took' \
-    "${expected_warnings[@]}" /lab/warnings.log; then
+    "${expected_warnings[@]}" /lab/warnings.log >/lab/unexpected.log; then
+    cat /lab/unexpected.log
     echo "FAILED: the kernel warned" >&2 && return 1
   fi
 }
