@@ -21,19 +21,24 @@ type cq struct {
 	armed, fired    bool
 	events          uintptr // taken, and acknowledged only at the end, since that takes a lock
 	raw             []cCompletion
-	args            [3]uintptr
+	stack           native.Stack // its queue pairs use it too
 	ignored         [2]uintptr
 }
 
 func (d *device) NewCQ(loop *reactor.Loop, vector, entries int, _ func()) (rdma.CQ, error) {
 	c := &cq{loop: loop, context: d.context}
 	var err error
+	if c.stack, err = native.NewStack(); err != nil {
+		return nil, err
+	}
 	if c.channel, err = lib.createChannel.Create(addressOf(d.context)); err != nil {
+		c.stack.Free()
 		return nil, fmt.Errorf("cannot create a completion channel: %w", err)
 	}
 	c.fd = int(native.Pointer[cChannel](c.channel).fd)
 	if c.handle, err = lib.createCQ.Create(addressOf(d.context), uintptr(entries), 0, c.channel, uintptr(vector)); err != nil {
 		lib.destroyChannel.Call(c.channel)
+		c.stack.Free()
 		return nil, pin("a completion queue", 64*entries, err)
 	}
 	if err = unix.SetNonblock(c.fd, true); err == nil {
@@ -51,14 +56,13 @@ func (c *cq) Ready(reactor.Events) { c.armed, c.fired = false, true }
 
 func (c *cq) Arm() {
 	if c.fired {
-		c.fired, c.args = false, [3]uintptr{c.channel, addressOf(&c.ignored[0]), addressOf(&c.ignored[1])}
-		if int32(lib.getEvent.Call(c.args[:]...)) == 0 {
+		c.fired = false
+		if c.stack.Call(lib.getEvent, c.channel, addressOf(&c.ignored[0]), addressOf(&c.ignored[1])) == 0 {
 			c.events++
 		}
 	}
 	if !c.armed {
-		c.args = [3]uintptr{c.handle}
-		c.armed = int32(native.Func(c.context.notifyCQ).Call(c.args[:2]...)) == 0
+		c.armed = c.stack.Call(native.Func(c.context.notifyCQ), c.handle, 0, 0) == 0
 	}
 }
 
@@ -66,8 +70,7 @@ func (c *cq) Poll(into []rdma.Completion) int {
 	if len(c.raw) < len(into) {
 		c.raw = make([]cCompletion, len(into))
 	}
-	c.args = [3]uintptr{c.handle, uintptr(len(into)), addressOf(unsafe.SliceData(c.raw))}
-	n := max(int(int32(native.Func(c.context.pollCQ).Call(c.args[:]...))), 0)
+	n := max(int(c.stack.Call(native.Func(c.context.pollCQ), c.handle, uintptr(len(into)), addressOf(unsafe.SliceData(c.raw)))), 0)
 	for i := range n {
 		raw := &c.raw[i]
 		written := raw.opcode == wcReceiveWritten
@@ -88,4 +91,5 @@ func (c *cq) destroy() {
 	lib.ackCQ.Call(c.handle, c.events)
 	lib.destroyCQ.Call(c.handle)
 	lib.destroyChannel.Call(c.channel)
+	c.stack.Free()
 }

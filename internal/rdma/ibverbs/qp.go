@@ -66,8 +66,8 @@ func (l *link) NewQP(config rdma.QPConfig) (rdma.QP, error) {
 		offheap.Free(q.staging)
 		return nil, err
 	}
-	queue := config.CQ.(*cq).handle
-	attr := cQPInit{sendCQ: queue, receiveCQ: queue, sendDepth: uint32(config.SendDepth), sendSGEs: 2, kind: qpReliable}
+	queue := config.CQ.(*cq)
+	attr := cQPInit{sendCQ: queue.handle, receiveCQ: queue.handle, sendDepth: uint32(config.SendDepth), sendSGEs: 2, kind: qpReliable}
 	if q.srq, _ = config.SRQ.(*srq); q.srq != nil {
 		attr.srq = q.srq.batch.queue
 	} else {
@@ -86,8 +86,8 @@ func (l *link) NewQP(config rdma.QPConfig) (rdma.QP, error) {
 	}
 	d := l.device
 	q.handle, q.number = addressOf(l.id.qp), l.id.qp.number
-	q.sends.post, q.sends.queue = native.Func(d.context.postSend), q.handle
-	q.receives.post, q.receives.queue = native.Func(d.context.postReceive), q.handle
+	q.sends = poster{post: native.Func(d.context.postSend), queue: q.handle, stack: &queue.stack}
+	q.receives.poster = poster{post: native.Func(d.context.postReceive), queue: q.handle, stack: &queue.stack}
 	l.qp.Store(q)
 	d.mu.Lock()
 	defer d.mu.Unlock()

@@ -14,13 +14,12 @@ import (
 type poster struct {
 	post     native.Func
 	queue    uintptr
-	args     [3]uintptr
+	stack    *native.Stack
 	rejected uintptr
 }
 
 func (p *poster) ring(first uintptr) error {
-	p.args = [3]uintptr{p.queue, first, addressOf(&p.rejected)}
-	if status := int32(p.post.Call(p.args[:]...)); status != 0 {
+	if status := p.stack.Call(p.post, p.queue, first, addressOf(&p.rejected)); status != 0 {
 		return unix.Errno(max(status, -status))
 	}
 	return nil
@@ -66,13 +65,18 @@ type srq struct {
 }
 
 func (d *domain) NewSRQ(entries int) (rdma.SRQ, error) {
+	stack, err := native.NewStack()
+	if err != nil {
+		return nil, err
+	}
 	attr := cSRQInit{entries: uint32(entries), maxSGE: 1}
 	handle, err := lib.createSRQ.Create(d.pd, uintptr(unsafe.Pointer(&attr)))
 	if err != nil {
+		stack.Free()
 		return nil, pin("a shared receive queue", 64*entries, err)
 	}
 	s := &srq{}
-	s.batch.post, s.batch.queue = native.Func(d.device.context.postSRQ), handle
+	s.batch.poster = poster{post: native.Func(d.device.context.postSRQ), queue: handle, stack: &stack}
 	return s, nil
 }
 
@@ -96,4 +100,5 @@ func (s *srq) Close() {
 		s.loop.Call(func() { s.closed = true })
 	}
 	lib.destroySRQ.Call(s.batch.queue)
+	s.batch.stack.Free()
 }
