@@ -52,6 +52,7 @@ type Loop struct {
 	flushed  []Task
 	now      time.Duration
 	spin     spinner
+	yielded  time.Duration
 	scratch  []byte
 	pipe     []int
 	stopped  bool
@@ -81,6 +82,7 @@ func New(spin bool) (*Loop, error) {
 	if err := l.openDescriptors(); err != nil {
 		return nil, fmt.Errorf("start an event loop: %w", err)
 	}
+	loops.Add(1)
 	go l.reside()
 	return l, nil
 }
@@ -99,6 +101,7 @@ func (l *Loop) finish() {
 	l.readMail()
 	l.closeDescriptors()
 	l.DiscardPipe()
+	loops.Add(-1)
 	close(l.exited)
 }
 
@@ -204,7 +207,7 @@ func (l *Loop) pollAll() (worked bool) {
 
 // turn gives every source one bounded chance, without blocking.
 func (l *Loop) turn() bool {
-	l.spin.shareTime(l.now)
+	l.shareTime()
 	l.now = Clock()
 	mail := l.readMail()
 	ready := l.checkDescriptors()
@@ -242,7 +245,7 @@ func (l *Loop) yieldToRoused() {
 // sleep arms the pollers, polls once more, and only then blocks: an event between the last poll and the
 // arming would raise no wake-up.
 func (l *Loop) sleep() {
-	l.spin.shareTime(l.now)
+	l.shareTime()
 	l.yieldToRoused()
 	for _, p := range l.pollers {
 		p.Arm()

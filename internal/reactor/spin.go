@@ -2,7 +2,6 @@ package reactor
 
 import (
 	"runtime"
-	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -17,9 +16,6 @@ const (
 	spinPerWork          = 16
 	// maxSpinCredit is how many long gaps in a row make a loop stop spinning.
 	maxSpinCredit = 4
-	// timeSlice is just below the Go scheduler's. If that has to take a P from a goroutine that makes system
-	// calls, its monitor thread wakes every 20 µs for a while.
-	timeSlice = 8 * time.Millisecond
 )
 
 // spinner keeps a loop polling while its gaps are short, and lets it sleep at once while they are long.
@@ -29,14 +25,8 @@ type spinner struct {
 	idleSince time.Duration // zero while there is work
 	busySince time.Duration
 	burst     time.Duration // the usual length of the work between two gaps
-	yielded   time.Duration
 	pauses    uint
 }
-
-// crowded says that a spinning goroutine may hold the only P.
-var crowded atomic.Bool
-
-func init() { crowded.Store(runtime.GOMAXPROCS(0) == 1) }
 
 func (s *spinner) window() time.Duration { return minSpin + spinPerWork*max(s.burst-lightWork, 0) }
 
@@ -79,15 +69,6 @@ func (s *spinner) pause() {
 	}
 	_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) // cannot fail
 	if crowded.Load() {
-		runtime.Gosched()
-	}
-}
-
-// shareTime lets other goroutines run once per slice. That wakes another thread, so it is no more frequent.
-func (s *spinner) shareTime(now time.Duration) {
-	if now-s.yielded > timeSlice {
-		s.yielded = now
-		crowded.Store(runtime.GOMAXPROCS(0) == 1)
 		runtime.Gosched()
 	}
 }
