@@ -11,9 +11,10 @@ import (
 )
 
 const (
-	// earlyFlush is the batch size at which output leaves without waiting for the handler to return, so
-	// that the peer works on one batch while the next is made.
-	earlyFlush = 512 << 10
+	// A full batch leaves without waiting for the handler to return. Large ones save system calls, but what is lent
+	// in one must be copied if the socket is full, so a peer earns them by taking steadyBytes without that.
+	smallBatch, largeBatch = 256 << 10, 1 << 20
+	steadyBytes            = 16 << 20
 	// Slices up to copyLimit are cheaper to copy than to gather.
 	copyLimit = 256
 	maxIOVs   = 1024
@@ -38,6 +39,7 @@ type output struct {
 	extending bool // the last iov ends where the arena does
 
 	queued, sent  uint64
+	blockedAt     uint64 // sent, when the socket was last full
 	notifications fifo.Queue[notification]
 	writeMsg      unix.Msghdr
 
@@ -68,7 +70,7 @@ func (s *Stream) Cork(hold bool) {
 
 // Append queues n bytes, n > 0, which the caller must fill completely before any other call on s.
 func (s *Stream) Append(n int) []byte {
-	if s.queued-s.sent >= earlyFlush {
+	if unsent := s.queued - s.sent; unsent >= largeBatch || unsent >= smallBatch && s.sent-s.blockedAt < steadyBytes {
 		s.write(true)
 	}
 	used := len(s.arena)
@@ -194,7 +196,7 @@ func (s *Stream) write(more bool) {
 			s.advance(n)
 		case unix.EINTR:
 		case unix.EAGAIN:
-			s.blocked = true
+			s.blocked, s.blockedAt = true, s.sent
 		default:
 			s.corked = true
 			s.Close(errno)
