@@ -67,7 +67,7 @@ func init() {
 	} {
 		register(
 			comparison{name: "nfs/" + c.name, title: "file in tmpfs, " + c.title, unit: perSecond, goal: c.goal,
-				ours: tcp.under(c.work), peers: []contender{theirs.under(c.work)}},
+				noisy: c.work == largeReads, ours: tcp.under(c.work), peers: []contender{theirs.under(c.work)}},
 			comparison{name: "nfs-rdma/" + c.name, title: "software provider, " + c.title, unit: perSecond, goal: 0.9,
 				ours: rdma.under(c.work), peers: []contender{tcp.under(c.work).called("our NFS/TCP")}},
 		)

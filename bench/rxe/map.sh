@@ -1,6 +1,6 @@
 # fio on a millrace map of each scheme, against a map of NVMe/TCP. The server runs natively. Run it with lab/run.
 source /lab/lib/rates.sh
-rate_jobs='randread:4:32 write:120:8' rate_peer='a map of NVMe/TCP' rate_goal=0.8
+rate_jobs='randread:4:32 write:120:8' rate_peer='a map of NVMe/TCP' rate_goal=0.8 rate_rounds=5
 modprobe ublk_drv
 mappers=()
 map() {

@@ -4,7 +4,7 @@ source /lab/lib/rates.sh
 soft_rdma rxe
 for name in disk nvmet; do head -c 16M /dev/zero | tr '\0' x >/dev/shm/$name.img; done
 serve_nvmet /dev/shm/nvmet.img rdma
-start_server guest /dev/shm/disk.img --protocols nvme --port nvme=4421
+start_apart /dev/shm/disk.img --protocols nvme --port nvme=4421
 ours=$(new_disk $(printed nvme+rdma disk))
 theirs=$(new_disk nvme connect -t rdma -a $GUEST -s 4420 -n "$LAB_NQN")
 compare_rates rxe/nvme "$ours" "$theirs"

@@ -4,7 +4,7 @@ source /lab/lib/rates.sh
 soft_rdma rxe
 for name in disk linux; do head -c 16M /dev/zero | tr '\0' x >/dev/shm/$name.img; done
 serve_rnbd always_invalidate=N # its faster mode
-start_server guest /dev/shm/disk.img --protocols rnbd --port rnbd=1235
+start_apart /dev/shm/disk.img --protocols rnbd --port rnbd=1235
 ours=$(new_disk eval "$(printed rnbd disk)")
 theirs=$(map_rnbd sessname=linux path=ip:$GUEST device_path="$(losetup -f --show /dev/shm/linux.img)")
 compare_rates rxe/rnbd "$ours" "$theirs"

@@ -7,7 +7,7 @@ for name in disk srpt isert; do head -c 16M /dev/zero | tr '\0' x >/dev/shm/$nam
 expect_warning 'MODE SENSE: unimplemented page' # Linux's target, about a page that Linux's disk driver asks for
 half=$(serve_srpt /dev/shm/srpt.img)
 serve_isert /dev/shm/isert.img
-start_server guest /dev/shm/disk.img --protocols srp,iscsi --port srp=5556 --port iscsi=3261
+start_apart /dev/shm/disk.img --protocols srp,iscsi --port srp=5556 --port iscsi=3261
 
 ours=$(log_in srp disk)
 theirs=$(new_disk put /sys/class/infiniband_srp/*/add_target "id_ext=$half,ioc_guid=$half,dest=$GUEST:5555")
