@@ -235,6 +235,9 @@ func (l *Loop) YieldWhenIdle() { l.roused = true }
 // SleepWhenIdle says that the caller has handed work to other threads, from which a spinning loop would take the core.
 func (l *Loop) SleepWhenIdle() { l.spin.credit = 0 }
 
+// SpinBriefly says that work comes in batches. Those share the cost of a wake-up, so a long gap is not worth the core.
+func (l *Loop) SpinBriefly() { l.spin.briefTill = l.now + briefSpell }
+
 func (l *Loop) yieldToRoused() {
 	if l.roused {
 		l.roused = false

@@ -14,6 +14,8 @@ const (
 	// and the peer needs longer too. The excess, up to heavyWork, adds a multiple of itself to minSpin.
 	lightWork, heavyWork = 20 * time.Microsecond, 80 * time.Microsecond
 	spinPerWork          = 16
+	// briefSpell is how long SpinBriefly lasts.
+	briefSpell = 20 * time.Millisecond
 	// maxSpinCredit is how many long gaps in a row make a loop stop spinning.
 	maxSpinCredit = 4
 )
@@ -21,6 +23,7 @@ const (
 // spinner keeps a loop polling while its gaps are short, and lets it sleep at once while they are long.
 type spinner struct {
 	allowed   bool
+	briefTill time.Duration
 	credit    int
 	idleSince time.Duration // zero while there is work
 	busySince time.Duration
@@ -28,7 +31,12 @@ type spinner struct {
 	pauses    uint
 }
 
-func (s *spinner) window() time.Duration { return minSpin + spinPerWork*max(s.burst-lightWork, 0) }
+func (s *spinner) window() time.Duration {
+	if s.busySince < s.briefTill {
+		return minSpin
+	}
+	return minSpin + spinPerWork*max(s.burst-lightWork, 0)
+}
 
 func (s *spinner) worthwhile(now time.Duration) bool {
 	return s.credit > 0 && (s.idleSince == 0 || now-s.idleSince < s.window())

@@ -12,6 +12,9 @@ import (
 	"github.com/millrace-storage/millrace/internal/reactor"
 )
 
+// mostForOneRequest is how many completions a lone request may bring at once.
+const mostForOneRequest = 3
+
 // cq is a completion queue with a channel of its own, whose descriptor wakes the loop.
 type cq struct {
 	loop            *reactor.Loop
@@ -71,6 +74,9 @@ func (c *cq) Poll(into []rdma.Completion) int {
 		c.raw = make([]cCompletion, len(into))
 	}
 	n := max(int(c.stack.Call(native.Func(c.context.pollCQ), c.handle, uintptr(len(into)), addressOf(unsafe.SliceData(c.raw)))), 0)
+	if n > mostForOneRequest {
+		c.loop.SpinBriefly()
+	}
 	for i := range n {
 		raw := &c.raw[i]
 		written := raw.opcode == wcReceiveWritten
