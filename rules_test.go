@@ -17,9 +17,9 @@ const module = "github.com/millrace-storage/millrace"
 // layers runs from the bottom up. A package belongs to the entry that is the longest prefix of its path, and
 // imports only within that entry or from lower layers. So no protocol can import another.
 var layers = [][]string{
-	{"internal/fifo", "internal/offheap", "internal/pageset", "internal/units", "internal/native", "internal/loglimit", "internal/spelling",
+	{"internal/fifo", "internal/offheap", "internal/pageset", "internal/units", "internal/loglimit", "internal/spelling",
 		"internal/access", "internal/state", "internal/reservation", "internal/reactor", "volume"},
-	{"internal/stream", "internal/uring", "internal/optin"},
+	{"internal/stream", "internal/uring", "internal/optin", "internal/native"},
 	{"internal/rdma", "volume/file", "volume/memory", "volume/rbd", "volume/volumetest"},
 	{"internal/engine"},
 	{"internal/target", "internal/initiator"},
