@@ -2,14 +2,12 @@
 
 package native
 
-import "sync"
+import "unsafe"
 
-var arguments = sync.Pool{New: func() any { return new([3]uintptr) }}
-
-// callOnStack takes the ordinary way where no assembly has been tested.
-func callOnStack(_ uintptr, f Func, a, b, c uintptr) int32 {
-	args := arguments.Get().(*[3]uintptr)
-	defer arguments.Put(args)
+// callOnStack takes the ordinary way where no assembly has been tested. The stack only holds the arguments, which
+// saves allocating them.
+func callOnStack(top uintptr, f Func, a, b, c uintptr) int32 {
+	args := Pointer[[3]uintptr](top - unsafe.Sizeof([3]uintptr{}))
 	*args = [3]uintptr{a, b, c}
 	return int32(f.Call(args[:]...))
 }

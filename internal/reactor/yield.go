@@ -19,7 +19,7 @@ var (
 func init() { crowded.Store(runtime.GOMAXPROCS(0) == 1) }
 
 // yieldInPlace starts a new time slice on the same thread, where Gosched wakes another thread and often moves
-// there. It seldom runs goroutines that wait for any P. The runtime promises to keep it: see go.dev/issue/67401.
+// there. It seldom runs goroutines that wait for any P. It is internal, but marked as kept: go.dev/issue/67401.
 //
 //go:linkname yieldInPlace runtime.goyield
 func yieldInPlace()
