@@ -1,6 +1,8 @@
 package millrace_test
 
 import (
+	"context"
+	"os"
 	"strings"
 	"testing"
 
@@ -56,5 +58,21 @@ func TestEveryHostLearnsOfGrowthAndShrinkingIsRefused(t *testing.T) {
 		}
 		mustWrite(t, hosts[0], testbed.Bytes(0, 4096), 2<<20-4096)
 		mustHold(t, hosts[1], testbed.Bytes(0, 4096), 2<<20-4096)
+	})
+}
+
+func TestAFileInMemoryThatIsCutShortFailsOnlyItsReads(t *testing.T) {
+	onEveryScheme(t, func(t *testing.T, scheme string) {
+		v := fileVolume(t, scheme, "disk", "/dev/shm")
+		_, url := serveDisk(t, scheme, v)
+		device, data := testbed.Open(t, url), testbed.Bytes(1, 256<<10)
+		mustWrite(t, device, data, 0)
+		testbed.Must(t, os.Truncate(v.Source, 4096))
+		ctx, cancel := context.WithTimeout(t.Context(), testbed.Patience)
+		defer cancel()
+		if _, err := device.ReadAtContext(ctx, make([]byte, len(data)), 0); err == nil || ctx.Err() != nil {
+			t.Errorf("reading what is gone gave %v", err)
+		}
+		mustHold(t, device, data[:4096], 0)
 	})
 }

@@ -17,6 +17,10 @@ import (
 // the protocol calls Established.
 const HandshakeTimeout = 10 * time.Second
 
+// loanPause follows a loan that has faulted, which can only end its connection. The peer's retry is then copied,
+// and so gets an error of its own instead of ending the next connection too.
+const loanPause = time.Minute
+
 // ErrFinished is the cause of an orderly close.
 var ErrFinished = errors.New("the connection was closed")
 
@@ -100,7 +104,9 @@ func (e *Endpoint) Gone() <-chan struct{} { return e.gone }
 
 // CanLend reports whether data may be sent from any memory that stays unchanged until the loop's
 // AfterFlush tasks, marked as Lent, at less cost than copying it to a buffer.
-func (e *Endpoint) CanLend() bool { return e.transport.canLend() }
+func (e *Endpoint) CanLend() bool {
+	return e.transport.canLend() && int64(e.Vector.Now()) >= e.Vector.engine.loansResume.Load()
+}
 
 // Hold keeps the vector and the realm alive, beyond the end of the connection, until Unhold.
 func (e *Endpoint) Hold() { e.references++ }
@@ -125,6 +131,10 @@ func (e *Endpoint) leave(cause error, closed func(error)) {
 	e.placement.Leave()
 	e.Share.closed = true
 	(*refuser)(&e.Share).Run()
+	if errors.Is(cause, unix.EFAULT) {
+		cause = fmt.Errorf("a file shrank while its data was being sent: %w", cause)
+		v.engine.loansResume.Store(int64(v.Now() + loanPause))
+	}
 	if e.placement.Vector != nil && !orderly(cause) {
 		v.engine.Log.Warn("connection ended", "peer", e.Peer.Remote, "port", e.Peer.Local.Port(), "cause", cause)
 	}

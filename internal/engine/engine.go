@@ -14,6 +14,7 @@ import (
 	"net/netip"
 	"runtime"
 	"sync"
+	"sync/atomic"
 
 	"github.com/millrace-storage/millrace/internal/rdma"
 )
@@ -89,6 +90,8 @@ type Engine struct {
 	shared  *Realm
 	setup   context.Context // ends handshakes at Close
 	cancel  context.CancelFunc
+
+	loansResume atomic.Int64 // by reactor.Clock; see loanPause
 
 	mu          sync.Mutex
 	closing     bool
