@@ -14,7 +14,7 @@ import (
 )
 
 // diskSchemes lists the URL schemes that serve disks.
-func diskSchemes(t *testing.T) (schemes []string) {
+func diskSchemes(t testing.TB) (schemes []string) {
 	probe := testbed.Serve(t, millrace.Config{Volumes: []millrace.Volume{{Source: "null:1M"}}})
 	for _, endpoint := range probe.Endpoints() {
 		schemes = append(schemes, endpoint.Scheme)
@@ -40,7 +40,7 @@ func onEveryProtocol(t *testing.T, test func(t *testing.T, scheme string)) {
 func isNFS(scheme string) bool { return strings.HasPrefix(scheme, "nfs") }
 
 // fileVolume serves a new file of 8 MiB as a disk, or for NFS its folder. That is in parent, or else on disk.
-func fileVolume(t *testing.T, scheme, name, parent string) millrace.Volume {
+func fileVolume(t testing.TB, scheme, name, parent string) millrace.Volume {
 	dir, err := os.MkdirTemp(parent, "millrace-test-")
 	testbed.Must(t, err)
 	t.Cleanup(func() { _ = os.RemoveAll(dir) })

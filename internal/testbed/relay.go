@@ -22,6 +22,8 @@ type Relay struct {
 	mu      sync.Mutex
 	down    bool
 	conns   map[net.Conn]chan struct{} // a frozen one has a channel, which Thaw closes
+	edits   []byte                     // see Garble
+	passed  int                        // since the last edit
 }
 
 // NewRelay relays to the server in a URL that has a port, until the test ends.
@@ -47,8 +49,8 @@ func NewRelay(tb testing.TB, serverURL string) *Relay {
 				_ = client.Close()
 				continue
 			}
-			running.Go(func() { r.forward(client, upstream) })
-			running.Go(func() { r.forward(upstream, client) })
+			running.Go(func() { r.forward(client, upstream, garbled{r, upstream}) })
+			running.Go(func() { r.forward(upstream, client, client) })
 		}
 	})
 	tb.Cleanup(func() {
@@ -75,8 +77,8 @@ func (r *Relay) connect(client net.Conn, server string) net.Conn {
 	return upstream
 }
 
-func (r *Relay) forward(to, from net.Conn) {
-	_, _ = io.Copy(metered{r, to}, from) // any end is the end
+func (r *Relay) forward(to, from net.Conn, input io.Reader) {
+	_, _ = io.Copy(metered{r, to}, input) // any end is the end
 	if r.awaitThaw(to) {
 		time.Sleep(50 * time.Millisecond) // the worst order: what a session's other connections held back comes first
 	}
