@@ -222,7 +222,7 @@ func (s *Stream) send(more bool) (int, unix.Errno) {
 		n, _, errno := unix.RawSyscall6(unix.SYS_SENDTO, uintptr(s.fd), uintptr(unsafe.Pointer(batch[0].Base)), uintptr(batch[0].Len), flags, 0, 0)
 		return int(n), errno
 	}
-	if s.server { // a client lends what its caller has just used
+	if s.server && s.Unsent() >= minWarmed { // a client lends what its caller has just used
 		s.warm(s.next, s.next+len(batch))
 	}
 	s.writeMsg.Iov = &batch[0]
