@@ -15,7 +15,7 @@ import (
 // FuzzGarbledServer flips any bits of what a real server sends, from the handshake to the close. Whatever the
 // client makes of that, every call must return, and a read must keep within its slice.
 func FuzzGarbledServer(f *testing.F) {
-	schemes := append(diskSchemes(f), "nfs", "nfs+rdma")
+	schemes := append(diskSchemes(f), nfsSchemes...)
 	for scheme := range schemes {
 		f.Add(uint8(scheme), []byte{})
 		f.Add(uint8(scheme), []byte{0, 90, 0x01, 0, 40, 0x80})

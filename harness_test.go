@@ -29,10 +29,12 @@ func onEveryScheme(t *testing.T, test func(t *testing.T, scheme string)) {
 	}
 }
 
+var nfsSchemes = []string{"nfs", "nfs+rdma"}
+
 // onEveryProtocol is onEveryScheme, and NFS too. Its tests use fileVolume and fileURL.
 func onEveryProtocol(t *testing.T, test func(t *testing.T, scheme string)) {
 	onEveryScheme(t, test)
-	for _, scheme := range []string{"nfs", "nfs+rdma"} {
+	for _, scheme := range nfsSchemes {
 		t.Run(scheme, func(t *testing.T) { test(t, scheme) })
 	}
 }
@@ -40,7 +42,7 @@ func onEveryProtocol(t *testing.T, test func(t *testing.T, scheme string)) {
 func isNFS(scheme string) bool { return strings.HasPrefix(scheme, "nfs") }
 
 // fileVolume serves a new file of 8 MiB as a disk, or for NFS its folder. That is in parent, or else on disk.
-func fileVolume(t testing.TB, scheme, name, parent string) millrace.Volume {
+func fileVolume(t *testing.T, scheme, name, parent string) millrace.Volume {
 	dir, err := os.MkdirTemp(parent, "millrace-test-")
 	testbed.Must(t, err)
 	t.Cleanup(func() { _ = os.RemoveAll(dir) })

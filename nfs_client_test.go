@@ -29,7 +29,7 @@ type nfsShare struct {
 }
 
 func onNFS(t *testing.T, test func(*nfsShare)) {
-	for _, scheme := range []string{"nfs", "nfs+rdma"} {
+	for _, scheme := range nfsSchemes {
 		t.Run(scheme, func(t *testing.T) { test(newNFSShare(t, scheme, t.TempDir())) })
 	}
 }
@@ -201,7 +201,7 @@ func TestNFSIOAllocatesNothing(t *testing.T) {
 	memory, err := os.MkdirTemp("/dev/shm", "millrace-test-")
 	testbed.Must(t, err)
 	defer os.RemoveAll(memory)
-	for _, scheme := range []string{"nfs", "nfs+rdma"} {
+	for _, scheme := range nfsSchemes {
 		for _, dir := range []string{memory, t.TempDir()} {
 			s := newNFSShare(t, scheme, dir)
 			s.put("file", make([]byte, 32<<10))

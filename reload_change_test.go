@@ -72,7 +72,7 @@ func (r *reloadable) keepBusy(name string) {
 	})
 }
 
-func sparseImage(t testing.TB, path string, size int64) string {
+func sparseImage(t *testing.T, path string, size int64) string {
 	t.Helper()
 	f, err := os.OpenFile(path, os.O_CREATE|os.O_WRONLY, 0o600)
 	testbed.Must(t, err)

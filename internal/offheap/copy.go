@@ -14,10 +14,14 @@ func Copy(to, from []byte) (done bool) {
 // when one is first read, but only that one when it is first written.
 func Touch(memory []byte) (done bool) {
 	defer func() { done = recover() == nil }()
-	var sum byte
-	for at := 0; at < len(memory); at += 16 << 10 {
-		sum += memory[at]
-	}
-	runtime.KeepAlive(sum)
+	runtime.KeepAlive(Sample(memory, 16<<10))
 	return true
+}
+
+// Sample reads one byte in every stride. The caller keeps the result alive, so that the reads happen.
+func Sample(memory []byte, stride int) (sum byte) {
+	for at := 0; at < len(memory); at += stride {
+		sum |= memory[at]
+	}
+	return sum
 }

@@ -4,6 +4,8 @@ import (
 	"runtime"
 	"slices"
 	"sort"
+
+	"github.com/millrace-storage/millrace/internal/offheap"
 )
 
 const (
@@ -22,19 +24,12 @@ func (s *Stream) warm(from, to int) {
 	var sum byte
 	for _, i := range slices.Backward(lent) { // so that what is copied first is still in the nearest cache
 		if p := bytesOf(s.iovs[i]); len(p) < minStreamed {
-			sum |= readPages(p)
+			sum |= offheap.Sample(p, pageSize)
 		} else {
 			sum |= readLines(p)
 		}
 	}
 	runtime.KeepAlive(sum)
-}
-
-func readPages(p []byte) (sum byte) {
-	for at := 0; at < len(p); at += pageSize {
-		sum |= p[at]
-	}
-	return sum
 }
 
 func readLines(p []byte) (sum byte) {
