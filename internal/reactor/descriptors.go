@@ -108,8 +108,13 @@ func (d *descriptors) control(op, fd int, events Events) error {
 	return nil
 }
 
-func (d *descriptors) waitDescriptors(milliseconds int) int {
-	n, _ := unix.EpollWait(d.epollFD, d.events[:], milliseconds) // interrupted: an early wake-up
+// waitDescriptors returns the number of events, which is 0 after an interruption: an early wake-up.
+func (d *descriptors) waitDescriptors(milliseconds int, long bool) (n int) {
+	if long {
+		n = epollWaitWithoutP(uintptr(d.epollFD), uintptr(unsafe.Pointer(&d.events)), uintptr(len(d.events)), uintptr(milliseconds))
+	} else {
+		n, _ = unix.EpollWait(d.epollFD, d.events[:], milliseconds)
+	}
 	return max(n, 0)
 }
 

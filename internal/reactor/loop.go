@@ -9,7 +9,6 @@ package reactor
 
 import (
 	"fmt"
-	"runtime"
 	"runtime/debug"
 	"slices"
 	"sync"
@@ -238,13 +237,6 @@ func (l *Loop) SleepWhenIdle() { l.spin.credit = 0 }
 // SpinBriefly says that work comes in batches. Those share the cost of a wake-up, so a long gap is not worth the core.
 func (l *Loop) SpinBriefly() { l.spin.briefTill = l.now + briefSpell }
 
-func (l *Loop) yieldToRoused() {
-	if l.roused {
-		l.roused = false
-		runtime.Gosched()
-	}
-}
-
 // sleep arms the pollers, polls once more, and only then blocks: an event between the last poll and the
 // arming would raise no wake-up.
 func (l *Loop) sleep() {
@@ -266,7 +258,7 @@ func (l *Loop) sleep() {
 		timeout = 0
 	}
 	before := Clock()
-	n := l.waitDescriptors(timeout)
+	n := l.waitDescriptors(timeout, l.deserted())
 	l.asleep.Store(false)
 	l.Stats.Wakeups++
 	l.now = Clock()
@@ -284,6 +276,7 @@ func (l *Loop) reside() {
 	defer grace.Stop()
 	for {
 		if l.taken.CompareAndSwap(false, true) {
+			l.relieving = l.visits.Load() > 0
 			for !l.stopped && (!l.wanted.Load() || l.followers.Load() > 0) {
 				l.step()
 			}
@@ -292,6 +285,7 @@ func (l *Loop) reside() {
 				return
 			}
 			l.wanted.Store(false)
+			l.relieving = false
 			l.leave()
 		}
 		l.standBy(grace)

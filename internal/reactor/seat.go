@@ -15,9 +15,14 @@ type seat struct {
 	taken     atomic.Bool
 	wanted    atomic.Bool   // a guest found it taken
 	followers atomic.Int32  // goroutines that block until the driver signals them
+	waking    atomic.Int32  // followers that were signalled, and have yet to run
 	visits    atomic.Uint32 // guests so far
 	summon    chan struct{}
+	relieving bool // the driver is the resident, in place of guests
 }
+
+// deserted reports whether the loop's callers have turned to other work, so that a sleep is likely to be long.
+func (s *seat) deserted() bool { return s.relieving && !s.wanted.Load() && s.followers.Load() == 0 }
 
 // Waiter lets one goroutine wait for something that happens on one loop. It may be reused.
 type Waiter struct {
@@ -35,7 +40,7 @@ const (
 func (l *Loop) Signal(w *Waiter) {
 	if w.state.Swap(signalled) == following {
 		l.followers.Add(-1)
-		l.roused = true
+		l.waking.Add(1)
 		w.wake <- struct{}{}
 	}
 }
@@ -111,6 +116,7 @@ func (l *Loop) follow(w *Waiter) {
 			l.summonResident()
 		}
 		<-w.wake
+		l.waking.Add(-1)
 	} else {
 		l.followers.Add(-1)
 	}
