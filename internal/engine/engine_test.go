@@ -6,9 +6,11 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/millrace-storage/millrace/internal/engine"
 	"github.com/millrace-storage/millrace/internal/rdma"
+	"github.com/millrace-storage/millrace/internal/reactor"
 	"github.com/millrace-storage/millrace/internal/testbed"
 )
 
@@ -326,4 +328,26 @@ func TestALaterCompletionDoesNotFinishARead(t *testing.T) {
 			t.Fatalf("finished %s, want %s", got, step.want)
 		}
 	}
+}
+
+// An iWARP card ends a connection whose first message finds no receive, and receives reach a card in a deferred task.
+func TestTheHandshakeWaitsForDeferredPosts(t *testing.T) {
+	r := newRig(t, engine.Config{Vectors: 1})
+	var posted atomic.Bool
+	link := watchedLink{r.resolve(), func() {
+		if !posted.Load() {
+			t.Error("the handshake began before the posts were flushed")
+		}
+	}}
+	p := &peer{}
+	options := p.options(queueDepth)
+	options.Attach = func(c *engine.Conn) engine.Handler {
+		c.Vector.Defer(reactor.Func(func() {
+			time.Sleep(50 * time.Millisecond) // as if the loop's thread had lost its core
+			posted.Store(true)
+		}))
+		return p
+	}
+	_, _, err := r.client.Vectors()[0].Connect(t.Context(), link, options)
+	testbed.Must(t, err)
 }

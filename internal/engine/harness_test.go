@@ -194,18 +194,33 @@ func (d limitedDevice) Caps() rdma.Caps {
 	return caps
 }
 
-func (r *rig) dialLimited(v *engine.Vector, limits limitedLink, sendDepth int) (*peer, error) {
+// watchedLink tells when its handshake begins.
+type watchedLink struct {
+	rdma.Link
+	connecting func()
+}
+
+func (l watchedLink) Connect(ctx context.Context, params rdma.Params) (rdma.Params, error) {
+	l.connecting()
+	return l.Link.Connect(ctx, params)
+}
+
+func (r *rig) resolve() rdma.Link {
 	dial := iwarp.Dialer{}.Dial
 	if *card != "" {
 		cards, err := ibverbs.Load()
 		testbed.Must(r.t, err)
 		dial = cards.Dial
 	}
-	var err error
-	limits.Link, err = dial(r.t.Context(), netip.Addr{}, r.route.Remote)
+	link, err := dial(r.t.Context(), netip.Addr{}, r.route.Remote)
 	testbed.Must(r.t, err)
+	return link
+}
+
+func (r *rig) dialLimited(v *engine.Vector, limits limitedLink, sendDepth int) (*peer, error) {
+	limits.Link = r.resolve()
 	p := &peer{}
-	_, _, err = v.Connect(r.t.Context(), limits, p.options(sendDepth))
+	_, _, err := v.Connect(r.t.Context(), limits, p.options(sendDepth))
 	return p, err
 }
 

@@ -115,6 +115,7 @@ func (c *Conn) finishSetup(err error) (*Conn, error) {
 }
 
 // newConn builds the queues off the loop, and attaches the connection on it. A failure leaves nothing behind.
+// The receives are in place when it returns, since an iWARP card ends a connection whose message finds none.
 func (v *Vector) newConn(link rdma.Link, peer access.Peer, placement Placement, options *Options) (*Conn, error) {
 	e := v.engine
 	if !e.hold() {

@@ -153,10 +153,12 @@ func (l *Loop) rouse() {
 	}
 }
 
-// Call runs f on the loop and waits for it. Call it off the loop. It reports false if the loop has stopped.
+// Call runs f on the loop, and waits for it and for what it defers: its posts have then reached their card.
+// Call it off the loop. It reports false if the loop has stopped.
 func (l *Loop) Call(f func()) bool {
 	done := make(chan struct{})
-	if !l.Post(Func(func() { f(); close(done); l.roused = true })) {
+	release := Func(func() { close(done); l.roused = true })
+	if !l.Post(Func(func() { f(); l.AfterFlush(release) })) {
 		return false
 	}
 	<-done
