@@ -1,6 +1,7 @@
 package iwarp
 
 import (
+	"cmp"
 	"encoding/binary"
 	"fmt"
 	"hash/crc32"
@@ -132,13 +133,14 @@ var faultText = map[fault]string{
 	faultAccess: "an access without the right", faultVersion: "an unknown version",
 	faultOpcode: "an unsupported operation", faultLength: "a malformed frame",
 	faultKey: "a WRITE with a wrong key", faultRange: "a WRITE out of bounds",
-	faultQueue: "an unknown queue", faultNoBuffer: "more requests than agreed",
+	faultQueue: "an unknown queue", faultNoBuffer: "a request for which there was no room",
 	faultSequence: "a message out of sequence", faultOffset: "a segment out of sequence",
 	faultTooLong: "a message too long for its buffer", faultCRC: "a CRC mismatch",
 }
 
 func (f fault) Error() string {
-	if text, ok := faultText[f]; ok {
+	swapped := f>>12<<8 | f>>8<<12 | f&0xff // Linux's siw sends the error type before the layer
+	if text := cmp.Or(faultText[f], faultText[swapped]); text != "" {
 		return "iWARP: " + text
 	}
 	return fmt.Sprintf("iWARP: error %#04x", uint16(f))
