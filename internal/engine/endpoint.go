@@ -33,13 +33,15 @@ type Endpoint struct {
 	Fabric Fabric // empty for TCP
 	Share  Share
 
-	transport  transport
-	placement  Placement
-	login      reactor.Timer
-	references int // the transport, each claimed buffer and each Hold
-	gone       chan struct{}
-	ending     error  // set before gone is closed
-	cleanup    func() // runs off the loop, last of all
+	transport   transport
+	placement   Placement
+	keepsPlace  bool // the transport leaves the placement, later
+	login       reactor.Timer
+	established bool
+	references  int // the transport, each claimed buffer and each Hold
+	gone        chan struct{}
+	ending      error  // set before gone is closed
+	cleanup     func() // runs off the loop, last of all
 }
 
 type transport interface {
@@ -66,7 +68,10 @@ func (e *Endpoint) join() {
 }
 
 // Established says that an accepted peer has logged in, and may stay.
-func (e *Endpoint) Established() { e.Vector.StopTimer(&e.login) }
+func (e *Endpoint) Established() {
+	e.established = true
+	e.Vector.StopTimer(&e.login)
+}
 
 // Close ends the connection. Its handler's Closed follows, never during the call. Only the first cause counts.
 func (e *Endpoint) Close(cause error) { e.transport.end(cause) }
@@ -128,7 +133,9 @@ func (e *Endpoint) leave(cause error, closed func(error)) {
 	v := e.Vector
 	v.StopTimer(&e.login)
 	delete(v.endpoints, e)
-	e.placement.Leave()
+	if !e.keepsPlace {
+		e.placement.Leave()
+	}
 	e.Share.closed = true
 	(*refuser)(&e.Share).Run()
 	if errors.Is(cause, unix.EFAULT) {

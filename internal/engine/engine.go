@@ -100,6 +100,7 @@ type Engine struct {
 	peerRealms  map[netip.Addr]*Realm
 	listeners   map[*Listener]struct{}
 	busy        sync.WaitGroup // connections and their buffers, listeners and handshakes
+	lingering   sync.WaitGroup // sockets that outlast their connections
 }
 
 // New starts an engine.
@@ -145,16 +146,22 @@ func (e *Engine) hold() bool {
 // it does behind a hung back end, the rest happens in the background.
 func (e *Engine) Close(ctx context.Context) error {
 	e.Disconnect()
-	done := make(chan struct{})
+	released, parted := make(chan struct{}), make(chan struct{})
 	go func() {
 		e.busy.Wait()
 		e.release()
-		close(done)
+		close(released)
+		e.lingering.Wait() // the process may be about to exit, which would reset them
+		close(parted)
 	}()
 	select {
-	case <-done:
-		return nil
+	case <-parted:
 	case <-ctx.Done():
+	}
+	select {
+	case <-released:
+		return nil
+	default:
 		return fmt.Errorf("I/O is still in flight: %w", ctx.Err())
 	}
 }

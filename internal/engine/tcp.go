@@ -14,6 +14,8 @@ import (
 type TCPConn struct {
 	Endpoint
 	Stream *stream.Stream
+	// Linger gives a peer that has logged in time to hang up when this end closes, instead of a reset.
+	Linger bool
 }
 
 // TCPHandler is a protocol's end of a TCPConn.
@@ -80,5 +82,15 @@ func (c *TCPConn) Queue(data rdma.Local) { c.Stream.Queue(data.Bytes, data.Lent,
 func (c *TCPConn) canLend() bool { return !c.Stream.Congested() }
 
 func (c *TCPConn) end(cause error) {
-	c.Stream.End(cause)
+	if !c.Linger || !c.established || c.Stream.Closing() {
+		c.Stream.End(cause)
+		return
+	}
+	e := c.Vector.engine
+	e.lingering.Add(1)
+	c.keepsPlace = true // so that the limit on connections bounds these sockets too
+	c.Stream.Linger(cause, func() {
+		c.placement.Leave()
+		e.lingering.Done()
+	})
 }

@@ -43,6 +43,7 @@ type Stream struct {
 	receiver Receiver
 	settler  Settler
 	onClosed func(error)
+	lingered func() // set by Linger
 	watching reactor.Events
 	server   bool
 	paused   bool
@@ -123,7 +124,11 @@ func (s *Stream) finish() {
 	s.closed = true
 	s.loop.StopTimer(&s.stall)
 	s.loop.Unwatch(s.fd)
-	_ = unix.Close(s.fd)
+	if s.lingered != nil {
+		linger(s.fd, s.lingered)
+	} else {
+		_ = unix.Close(s.fd)
+	}
 	s.sink, s.carry = nil, nil
 	s.dropOutput()
 	s.onClosed(s.cause)

@@ -19,6 +19,7 @@ type tcpQueue struct {
 }
 
 func (s *server) acceptTCP(conn *engine.TCPConn) engine.TCPHandler {
+	conn.Linger = true // Linux sends from the program that does the I/O, which a reset kills with SIGPIPE
 	q := &tcpQueue{}
 	q.init(s, &conn.Endpoint, q)
 	q.Init(conn, q, maxInCapsule)
