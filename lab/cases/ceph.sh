@@ -28,7 +28,7 @@ connect_both() {
   eventually two_paths
   [[ $(ls /sys/block | grep -v 'c[0-9]*n') == "${disk#/dev/}" ]]
   rm -f /tmp/enough
-  (until [[ -e /tmp/enough ]]; do fio_verify "$disk" --bsrange=4k-32k --size=8M --randseed=$RANDOM --loops=2; done) &
+  (ignore_resets; until [[ -e /tmp/enough ]]; do fio_verify "$disk" --bsrange=4k-32k --size=8M --randseed=$RANDOM --loops=2; done) &
   load=$!
 }
 

@@ -20,7 +20,7 @@ before=$(identities)
 expect_warning "nvme_ns_head_submit_bio: [0-9]+ callbacks suppressed" # the rate limit of "no usable path"
 expect_warning 'nvme nvme[0-9]+: |nvme[0-9cn]+: (no usable path|.*Host Aborted Command)|I/O error, dev nvme[0-9]+c[0-9]+n|connection[0-9:]+ |siw: '
 
-start_load "${disks[@]}"
+ignore_resets; start_load "${disks[@]}"; trap - PIPE
 stop_server
 configure spare c b a
 start_server host --config millrace.toml

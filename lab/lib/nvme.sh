@@ -20,6 +20,10 @@ stop_nvmet() {
   rmdir $root/ports/1 "$root/subsystems/$LAB_NQN"{/namespaces/1,}
 }
 
+# ignore_resets: for programs whose server will be killed. Linux's NVMe/TCP host sends them SIGPIPE if their
+# request meets the reset, although it retries the request.
+ignore_resets() { trap '' PIPE; }
+
 disconnect_nvme() { nvme disconnect-all; eventually fails compgen -G '/sys/class/nvme/nvme*' >/dev/null; }
 
 # check_linux_host rdma|tcp ADDRESS FILE: everything that a Linux host does with our volume "disk".
