@@ -71,6 +71,8 @@ sleep 2 # Linux chooses its path again
 counts=("$(writes_through 0)" "$(writes_through 1)")
 find_active() { for active in 0 1; do ! writes_rise $active "${counts[active]}" || return 0; done; false; }
 eventually find_active
+check_kernel_log # only a frozen gateway may leave a new connection unanswered for Linux's 10 s
+expect_warning 'nvme_tcp: queue 0: failed to receive icresp, error -11$'
 signal_gateway $active STOP
 is_writing $((1 - active))
 (($(fenced) == before + 2))
