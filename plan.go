@@ -113,10 +113,10 @@ func planVolume(v Volume, index int, allow []string) (p *plan, err error) {
 		if _, taken := p.parts[d.LUN]; taken || d.LUN < 1 || d.LUN > maxLUN {
 			return nil, blame(fmt.Errorf("each further disk of %s needs a LUN of its own, from 1 to %d, and not %d", p.name, maxLUN, d.LUN), "disk", i, "lun")
 		}
-		further := part{key: first.key + ".disk." + strconv.Itoa(i), Volume: Volume{
-			Name: p.name + lunSeparator + strconv.Itoa(d.LUN), Source: d.Source, Backend: d.Backend,
-			ReadOnly: d.ReadOnly || v.ReadOnly, BlockSize: d.BlockSize, Direct: d.Direct,
-		}}
+		further := part{
+			key: first.key + ".disk." + strconv.Itoa(i), Name: p.name + lunSeparator + strconv.Itoa(d.LUN),
+			Source: d.Source, Backend: d.Backend, ReadOnly: d.ReadOnly || v.ReadOnly, BlockSize: d.BlockSize, Direct: d.Direct,
+		}
 		if err := further.check(); err != nil {
 			return nil, blame(err, "disk", i)
 		}

@@ -93,7 +93,7 @@ var nvmeGreeting = append([]byte{0, 0, 128, 0, 128}, make([]byte, 123)...)
 // nullCall is a record that logs an NFS host in, and gets a reply.
 func nullCall() []byte {
 	var call oncrpc.Writer
-	header := oncrpc.CallHeader{Procedure: oncrpc.Procedure{Program: nfs.Program, Version: nfs.Version}}
+	header := oncrpc.CallHeader{Program: nfs.Program, Version: nfs.Version}
 	header.Encode(&call)
 	return append(recordMark(len(call)), call...)
 }

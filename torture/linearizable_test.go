@@ -62,7 +62,7 @@ var clock atomic.Int64
 
 func (c *contender) act(t *testing.T) porcupine.Operation {
 	begun := clock.Add(1)
-	in := access{step: step{op: millrace.Read, first: c.random.IntN(3) * 8, stamp: stamp(begun)}}
+	in := access{op: millrace.Read, first: c.random.IntN(3) * 8, stamp: stamp(begun)}
 	in.count = 1 + c.random.IntN(contested-in.first)
 	data := in.stamp.fill(in.first, in.count)
 	var out outcome

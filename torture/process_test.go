@@ -81,7 +81,7 @@ type child struct {
 }
 
 func newChild(t *testing.T, schemes []string) *child {
-	c := &child{orders: orders{Dir: t.TempDir(), Schemes: schemes, Ports: testbed.FreePorts()}}
+	c := &child{Dir: t.TempDir(), Schemes: schemes, Ports: testbed.FreePorts()}
 	t.Cleanup(c.kill)
 	return c
 }

@@ -87,10 +87,10 @@ func TestTopFitsAnyHostsIntoATerminal(t *testing.T) {
 		for i := range uint64(50) {
 			v.Hosts = append(v.Hosts, millrace.HostStatus{
 				Session: i, Name: "nqn.\x1b[2J\n" + strings.Repeat("日", 70), Address: netip.AddrFrom4([4]byte{10, 0, 0, byte(i)}), Protocol: "nvme+rdma",
-				Counters: millrace.Counters{Reads: 100 * i * seconds, Busy: time.Duration(100*i*seconds) * 250 * time.Microsecond},
+				Reads: 100 * i * seconds, Busy: time.Duration(100*i*seconds) * 250 * time.Microsecond,
 			})
 		}
-		return report{Uptime: time.Duration(seconds) * time.Second, Status: millrace.Status{Volumes: []millrace.VolumeStatus{v}, Vectors: make([]millrace.VectorStats, 64)}}
+		return report{Uptime: time.Duration(seconds) * time.Second, Volumes: []millrace.VolumeStatus{v}, Vectors: make([]millrace.VectorStats, 64)}
 	}
 	for _, width := range []int{80, 400} {
 		lines := (&top{before: reportAt(1), now: reportAt(3), width: width, height: 24}).lines()

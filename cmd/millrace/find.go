@@ -79,7 +79,7 @@ func samePath(a, b string) bool {
 }
 
 // ask finds the server, and sends it one command.
-func ask[T any](ctx context.Context, s *selector, command string) (result T, err error) {
+func (s *selector) ask[T any](ctx context.Context, command string) (result T, err error) {
 	path, err := s.find(ctx)
 	if err != nil {
 		return result, err

@@ -17,7 +17,7 @@ func reloadCommand() *cobra.Command {
 	}
 	which, asJSON := addSelector(c), c.Flags().Bool("json", false, "print JSON")
 	c.RunE = func(c *cobra.Command, _ []string) error {
-		done, err := ask[reloadReport](c.Context(), which, "reload")
+		done, err := which.ask[reloadReport](c.Context(), "reload")
 		if err != nil {
 			return err
 		}

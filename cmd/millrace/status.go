@@ -18,7 +18,7 @@ func statusCommand() *cobra.Command {
 	c := &cobra.Command{Use: "status", Short: "Show a running server's volumes, hosts and vectors", Args: exactArgs(0)}
 	which, asJSON := addSelector(c), c.Flags().Bool("json", false, "print JSON")
 	c.RunE = func(c *cobra.Command, _ []string) error {
-		r, err := ask[report](c.Context(), which, "status")
+		r, err := which.ask[report](c.Context(), "status")
 		if err != nil {
 			return err
 		}

@@ -75,7 +75,7 @@ func Load(path string, flags Flags) (*Settings, error) {
 
 // Parse is Load for a file that has been read. Relative paths in it start at its folder.
 func Parse(path string, data []byte, flags Flags) (*Settings, error) {
-	s := &Settings{path: path, Config: millrace.Config{Patient: path != "", Engine: millrace.Engine{Spin: true}}}
+	s := &Settings{path: path, Patient: path != "", Engine: millrace.Engine{Spin: true}}
 	data, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), data)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)

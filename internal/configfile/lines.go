@@ -22,11 +22,11 @@ func (l lines) find(key string) int {
 		if line, ok := l[key]; ok {
 			return line
 		}
-		end := strings.LastIndexByte(key, '.')
-		if end < 0 {
+		table, _, nested := strings.CutLast(key, ".")
+		if !nested {
 			return 0
 		}
-		key = key[:end]
+		key = table
 	}
 }
 

@@ -87,7 +87,7 @@ func (e *Endpoint) Shut(cause error) {
 
 // Await waits, off the loops, for what a connection's handler sends on a channel. If ctx ends first, the
 // connection does too. With no answer, it returns why the connection ended, once that touches no more memory.
-func Await[T any](ctx context.Context, e *Endpoint, from <-chan T) (answer T, err error) {
+func (e *Endpoint) Await[T any](ctx context.Context, from <-chan T) (answer T, err error) {
 	select {
 	case answer = <-from:
 		return answer, nil

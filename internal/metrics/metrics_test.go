@@ -13,11 +13,11 @@ import (
 
 func TestSessionsAddUpAndNamesStayLabels(t *testing.T) {
 	host := millrace.HostStatus{
-		Name: "a\"} 1\nforged\xff", Address: netip.IPv6Loopback(), Protocol: "iscsi", Connections: 1, Counters: millrace.Counters{Reads: 3},
+		Name: "a\"} 1\nforged\xff", Address: netip.IPv6Loopback(), Protocol: "iscsi", Connections: 1, Reads: 3,
 	}
 	server, err := Serve("127.0.0.1:0", func() millrace.Status {
 		return millrace.Status{
-			Volumes: []millrace.VolumeStatus{{Name: "db", Counters: millrace.Counters{Reads: 9}, Hosts: []millrace.HostStatus{host, host}}},
+			Volumes: []millrace.VolumeStatus{{Name: "db", Reads: 9, Hosts: []millrace.HostStatus{host, host}}},
 			Vectors: []millrace.VectorStats{{}, {Completions: 5}},
 		}
 	})

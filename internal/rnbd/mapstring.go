@@ -18,7 +18,7 @@ var mapOptions = []string{"sessname", "path", "device_path", "dest_port", "acces
 // URLOf translates what Linux takes in its map_device file. Whoever opens the URL checks the values.
 func URLOf(mapString string) (string, error) {
 	options := url.Values{}
-	for _, field := range strings.Fields(mapString) {
+	for field := range strings.FieldsSeq(mapString) {
 		name, value, _ := strings.Cut(field, "=")
 		switch {
 		case !slices.Contains(mapOptions, name):

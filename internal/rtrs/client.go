@@ -127,7 +127,7 @@ func (s *ClientSession) probe(failed, via *ClientPath) bool {
 	defer cancel()
 	request := connectRequest{count: 1, path: failed.id, session: s.id}
 	conn, _, err := via.vector.Dial(ctx, via.route, engine.Options{
-		Params: rdma.Params{PrivateData: request.encode()}, SendDepth: 1, ReceiveDepth: 1, PeerCannotRetry: true,
+		PrivateData: request.encode(), SendDepth: 1, ReceiveDepth: 1, PeerCannotRetry: true,
 		Attach: func(*engine.Conn) engine.Handler { return deaf{} },
 	})
 	if err == nil {

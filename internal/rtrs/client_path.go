@@ -101,8 +101,7 @@ func (p *ClientPath) connect(ctx context.Context, path *initiator.Path) (err err
 func (p *ClientPath) dial(ctx context.Context, v *engine.Vector, request connectRequest, depth, receiveSize int) (*ClientConn, []byte, error) {
 	c := &ClientConn{path: p, isControl: request.index == 0, spare: noChunk}
 	_, accepted, err := v.Dial(ctx, p.route, engine.Options{
-		Params:    rdma.Params{PrivateData: request.encode()},
-		SendDepth: 4 * depth, ReceiveDepth: depth, ReceiveSize: receiveSize, Realm: p.realm,
+		PrivateData: request.encode(), SendDepth: 4 * depth, ReceiveDepth: depth, ReceiveSize: receiveSize, Realm: p.realm,
 		Attach: func(conn *engine.Conn) engine.Handler {
 			c.conn = conn
 			return c
@@ -163,7 +162,7 @@ func (p *ClientPath) await(ctx context.Context, send func()) error {
 			send()
 		}
 	})
-	answer, err := engine.Await(ctx, &c.conn.Endpoint, p.answers)
+	answer, err := c.conn.Await(ctx, p.answers)
 	if err != nil {
 		return fmt.Errorf("%w: %w", initiator.ErrDisconnected, err)
 	}

@@ -86,7 +86,7 @@ func (s *Server) Accept(in *engine.Incoming) {
 	}
 	attached := false
 	options := engine.Options{
-		Params: rdma.Params{PrivateData: connectReply{geometry: p.geometry}.encode()}, Realm: p.realm,
+		PrivateData: connectReply{geometry: p.geometry}.encode(), Realm: p.realm,
 		SendDepth: 2 * p.depth, ReceiveDepth: p.depth + 2, // a heartbeat and an answer to one
 		Attach: func(conn *engine.Conn) engine.Handler {
 			attached = true

@@ -69,7 +69,7 @@ func (p *peer) Closed(error) { close(p.messages) }
 func (b *bed) dial(greeting []byte) (*peer, error) {
 	p := &peer{messages: make(chan engine.Message, 8)}
 	conn, accepted, err := b.engine.Vectors()[0].Dial(b.Context(), b.route, engine.Options{
-		Params: rdma.Params{PrivateData: greeting}, SendDepth: 8, ReceiveDepth: 8, ReceiveSize: 64,
+		PrivateData: greeting, SendDepth: 8, ReceiveDepth: 8, ReceiveSize: 64,
 		Attach: func(*engine.Conn) engine.Handler { return p },
 	})
 	if err != nil {

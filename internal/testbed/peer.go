@@ -52,7 +52,7 @@ func newPeer() *Peer { return &Peer{messages: make(chan []byte, peerDepth)} }
 
 func (p *Peer) options(privateData []byte) engine.Options {
 	return engine.Options{
-		Params: rdma.Params{PrivateData: privateData, ReadsIn: 1}, SendDepth: 16, ReceiveDepth: 16, ReceiveSize: engine.SharedReceiveSize,
+		PrivateData: privateData, ReadsIn: 1, SendDepth: 16, ReceiveDepth: 16, ReceiveSize: engine.SharedReceiveSize,
 		Attach: func(conn *engine.Conn) engine.Handler {
 			p.Endpoint, p.conn, p.send = &conn.Endpoint, conn, func(message []byte) { conn.Send(nil, rdma.Local{Bytes: message}, nil) }
 			return peerHandler{p}

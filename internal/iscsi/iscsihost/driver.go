@@ -81,7 +81,7 @@ func (b *binding) discover(ctx context.Context, v *engine.Vector, route engine.R
 		return nil, err
 	}
 	v.Call(s.askForTargets)
-	text, err := engine.Await(ctx, s.Endpoint, s.listed)
+	text, err := s.Endpoint.Await(ctx, s.listed)
 	goodbye, cancel := context.WithTimeout(ctx, time.Second)
 	defer cancel()
 	if s.Conn.Logout(goodbye); err != nil {
@@ -125,6 +125,6 @@ func (b *binding) open(ctx context.Context, c *scsihost.Conn, l scsihost.Login, 
 		return nil, err
 	}
 	l.Vector.Call(s.beginLogin)
-	_, err := engine.Await(ctx, c.Endpoint, opened)
+	_, err := c.Endpoint.Await(ctx, opened)
 	return s, err
 }

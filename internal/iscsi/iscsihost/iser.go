@@ -19,7 +19,7 @@ type iserSession struct {
 
 func (s *session) dialISER(ctx context.Context, l scsihost.Login) error {
 	_, _, err := l.Vector.Dial(ctx, l.Route, engine.Options{
-		Params:    rdma.Params{PrivateData: iscsi.ISERPrivateData, ReadsIn: scsihost.Depth},
+		PrivateData: iscsi.ISERPrivateData, ReadsIn: scsihost.Depth,
 		SendDepth: 2 * iserReceives, ReceiveDepth: iserReceives, ReceiveSize: iscsi.ISERMessageSize, Realm: l.Realm,
 		Attach: func(conn *engine.Conn) engine.Handler {
 			r := &iserSession{s, iscsi.ISER{Conn: conn}}

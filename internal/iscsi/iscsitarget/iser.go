@@ -36,7 +36,7 @@ func (s *server) acceptRDMA(in *engine.Incoming) {
 		terms = iscsi.ISERInvalidation
 	}
 	_, _ = in.Accept(engine.Options{ // the engine logs a failure
-		Params:    rdma.Params{PrivateData: terms, ReadsOut: in.Offer.ReadsIn},
+		PrivateData: terms, ReadsOut: in.Offer.ReadsIn,
 		SendDepth: 2 * iserReceives, ReceiveDepth: iserReceives, ReceiveSize: iscsi.ISERMessageSize,
 		Attach: func(conn *engine.Conn) engine.Handler {
 			r := &iserSession{}

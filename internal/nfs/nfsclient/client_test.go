@@ -46,7 +46,7 @@ func FuzzResults(f *testing.F) {
 		}
 		_, _ = call.exports()
 		_, _ = call.maxTransfer(nil)
-		_, _ = call.walk(node{Attributes: nfs.Attributes{Type: nfs.Directory}}, "a/b", true)
+		_, _ = call.walk(node{Type: nfs.Directory}, "a/b", true)
 	})
 }
 

@@ -28,7 +28,7 @@ const (
 var getPort = oncrpc.Procedure{Program: 100000, Version: 2, Number: 3}
 
 func mountCall(number uint32) *command {
-	return &command{Procedure: oncrpc.Procedure{Program: nfs.MountProgram, Version: nfs.Version, Number: number}}
+	return &command{Program: nfs.MountProgram, Version: nfs.Version, Number: number}
 }
 
 // findMount returns the way to MOUNT: the URL's mountport, or the NFS connection, or the port that rpcbind names.

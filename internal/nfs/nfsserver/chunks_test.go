@@ -33,7 +33,7 @@ func dialRDMA(t *testing.T, s *site) *rdmaHost {
 	t.Cleanup(func() { _ = e.Close(context.Background()) })
 	h := &rdmaHost{T: t, replies: make(chan []byte, 1)}
 	h.conn, _, err = e.Vectors()[0].Dial(t.Context(), engine.Route{Remote: netip.MustParseAddrPort(s.address("nfs+rdma"))}, engine.Options{
-		Params: rdma.Params{ReadsIn: 2}, SendDepth: 8, ReceiveDepth: 8, ReceiveSize: 1024,
+		ReadsIn: 2, SendDepth: 8, ReceiveDepth: 8, ReceiveSize: 1024,
 		Attach: func(*engine.Conn) engine.Handler { return h },
 	})
 	must(t, err)

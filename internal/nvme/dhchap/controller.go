@@ -64,8 +64,8 @@ func (c *Controller) negotiate(parties Parties, m message) (message, error) {
 	}
 	size := hashes[hash]().Size()
 	*c = Controller{
-		exchange: exchange{Parties: parties, transaction: m.transaction, hash: hashes[hash]},
-		awaited:  kindReply, challenge: random(size), sequence: nextSequence(),
+		Parties: parties, transaction: m.transaction, hash: hashes[hash],
+		awaited: kindReply, challenge: random(size), sequence: nextSequence(),
 	}
 	out := message{kind: kindChallenge, hash: hash, group: group, hashSize: size, sequence: c.sequence, challenge: c.challenge}
 	c.agreement, out.public = newAgreement(group)

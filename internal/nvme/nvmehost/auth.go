@@ -75,7 +75,7 @@ func (c *controller) authenticate(ctx context.Context, q *queue, result uint64) 
 	err := dhchap.Authenticate(authChannel{ctx, q}, dhchap.Parties{
 		HostNQN: c.hostNQN, SubsystemNQN: c.subsystem, HostKey: c.hostKey, ControllerKey: c.controllerKey,
 	})
-	if failure := dhchap.Failure(0); errors.As(err, &failure) {
+	if _, refused := errors.AsType[dhchap.Failure](err); refused {
 		return fmt.Errorf("%w: %w", initiator.ErrDenied, err)
 	} else if err != nil { // Linux's target may hang up before it has said why
 		return fmt.Errorf("authentication broke off, as it may after a wrong key: %w", err)

@@ -44,12 +44,12 @@ func NewDriver(t initiator.Target) (initiator.Driver, error) { return newDriver(
 func newDriver(t initiator.Target) (*driver, error) {
 	d := &driver{Target: t, hostNQN: t.Options.Get("hostnqn"), hostID: uuid.New()}
 	name := t.Name
-	if slash := strings.LastIndex(t.Name, "/"); slash >= 0 {
-		n, err := strconv.ParseUint(t.Name[slash+1:], 10, 32)
+	if subsystem, number, found := strings.CutLast(t.Name, "/"); found {
+		n, err := strconv.ParseUint(number, 10, 32)
 		if err == nil && n != 0 && n != nvme.AllNamespaces {
-			name, d.namespace = t.Name[:slash], uint32(n)
+			name, d.namespace = subsystem, uint32(n)
 		} else if err == nil || !strings.HasPrefix(t.Name, "nqn.") {
-			return nil, fmt.Errorf("%q is not a namespace: they are numbered from 1", t.Name[slash+1:])
+			return nil, fmt.Errorf("%q is not a namespace: they are numbered from 1", number)
 		}
 	}
 	if t.Options.Has("hostid") {

@@ -140,7 +140,7 @@ func (q *queue) exec(ctx context.Context, command nvme.Command, data []byte) (ui
 			q.start(s)
 		}
 	})
-	c, err := engine.Await(ctx, q.endpoint, reply)
+	c, err := q.endpoint.Await(ctx, reply)
 	if c.Status != nvme.Success {
 		err = c.Status
 	}

@@ -19,7 +19,7 @@ type rdmaQueue struct {
 func (c *controller) dialRDMA(ctx context.Context, v *engine.Vector, q *queue, id uint16) error {
 	request := nvme.RDMARequest{Queue: id, ReceiveSize: uint16(q.size), SendSize: uint16(q.size - 1), Controller: c.id}
 	_, _, err := v.Dial(ctx, c.route, engine.Options{
-		Params:    rdma.Params{PrivateData: nvme.Marshal(request), ReadsIn: q.size},
+		PrivateData: nvme.Marshal(request), ReadsIn: q.size,
 		SendDepth: 2 * q.size, ReceiveDepth: q.size, ReceiveSize: nvme.CompletionSize, Realm: c.realm,
 		Attach: func(conn *engine.Conn) engine.Handler {
 			r := &rdmaQueue{q, conn}

@@ -38,7 +38,7 @@ func (c *controller) dialTCP(ctx context.Context, v *engine.Vector, q *queue) er
 	if err != nil {
 		return err
 	}
-	if _, err := engine.Await(ctx, q.endpoint, t.greeted); err != nil {
+	if _, err := q.endpoint.Await(ctx, t.greeted); err != nil {
 		return fmt.Errorf("no NVMe/TCP handshake: %w", err)
 	}
 	return nil

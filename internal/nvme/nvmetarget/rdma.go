@@ -27,7 +27,7 @@ func (s *server) acceptRDMA(in *engine.Incoming) {
 	}
 	size := int(request.SendSize) + 1
 	options := engine.Options{
-		Params:    rdma.Params{PrivateData: nvme.Marshal(nvme.RDMAAccept{ReceiveSize: uint16(size)}), ReadsOut: in.Offer.ReadsIn},
+		PrivateData: nvme.Marshal(nvme.RDMAAccept{ReceiveSize: uint16(size)}), ReadsOut: in.Offer.ReadsIn,
 		SendDepth: 2*size + 1, ReceiveDepth: size, ReceiveSize: nvme.CommandSize,
 		Attach: func(conn *engine.Conn) engine.Handler {
 			q := &rdmaQueue{conn: conn}

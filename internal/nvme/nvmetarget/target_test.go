@@ -317,7 +317,7 @@ func FuzzRDMA(f *testing.F) {
 	f.Cleanup(func() { _ = client.Close(context.Background()) })
 	f.Fuzz(func(t *testing.T, privateData, capsule []byte) {
 		conn, _, err := client.Vectors()[0].Dial(t.Context(), engine.Route{Remote: netip.MustParseAddrPort(address)}, engine.Options{
-			Params: rdma.Params{PrivateData: privateData, ReadsIn: 1}, SendDepth: 4, ReceiveDepth: 4, ReceiveSize: 64,
+			PrivateData: privateData, ReadsIn: 1, SendDepth: 4, ReceiveDepth: 4, ReceiveSize: 64,
 			Attach: func(*engine.Conn) engine.Handler { return ignorer{} },
 		})
 		if err == nil {

@@ -131,6 +131,6 @@ func (c *Conn) Do(ctx context.Context, call *Call, decode func(*oncrpc.Reader) e
 	w := &waiter{decode, make(chan error, 1)}
 	call.Handler = w
 	c.Vector.Call(func() { c.Start(call) })
-	outcome, err := engine.Await(ctx, c.Endpoint, w.done)
+	outcome, err := c.Await(ctx, w.done)
 	return cmp.Or(err, outcome)
 }

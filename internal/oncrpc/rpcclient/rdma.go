@@ -55,7 +55,7 @@ func DialRDMA(ctx context.Context, v *engine.Vector, route engine.Route, realm *
 	t.transport, t.onClosed = t, closed
 	own := oncrpc.Terms{Send: oncrpc.MaxInlineSize, Receive: oncrpc.MaxInlineSize}
 	_, accepted, err := v.Dial(ctx, route, engine.Options{
-		Params:    rdma.Params{PrivateData: own.Marshal(), ReadsIn: credits},
+		PrivateData: own.Marshal(), ReadsIn: credits,
 		SendDepth: 2 * credits, ReceiveDepth: credits, ReceiveSize: own.Receive, PeerCannotRetry: true, Realm: realm,
 		Attach: func(conn *engine.Conn) engine.Handler {
 			t.conn, t.Endpoint = conn, &conn.Endpoint

@@ -40,7 +40,7 @@ func ServeRDMA(in *engine.Incoming, newService func(*engine.Endpoint) Service) {
 	peer := oncrpc.ParseTerms(in.Offer.PrivateData)
 	own := oncrpc.Terms{Send: min(most, peer.Receive), Receive: min(most, max(peer.Send, usualInline)), Invalidation: peer.Invalidation}
 	options := engine.Options{
-		Params:    rdma.Params{PrivateData: own.Marshal(), ReadsOut: in.Offer.ReadsIn},
+		PrivateData: own.Marshal(), ReadsOut: in.Offer.ReadsIn,
 		SendDepth: 4 * credits, ReceiveDepth: credits, ReceiveSize: own.Receive, PeerCannotRetry: true,
 		Attach: func(conn *engine.Conn) engine.Handler {
 			r := &rdmaConnection{conn: conn, maxSend: own.Send, invalidates: own.Invalidation}

@@ -164,7 +164,7 @@ func (c *Conn) exec(ctx context.Context, cdb scsi.CDB, room int) ([]byte, error)
 			c.start(command)
 		}
 	})
-	reply, err := engine.Await(ctx, c.Endpoint, c.replies)
+	reply, err := c.Endpoint.Await(ctx, c.replies)
 	if err == nil && reply.result != scsi.Good {
 		err = reply.result
 	}

@@ -3,7 +3,6 @@ package scsihost
 import (
 	"context"
 
-	"github.com/millrace-storage/millrace/internal/engine"
 	"github.com/millrace-storage/millrace/internal/scsi"
 )
 
@@ -15,6 +14,6 @@ func (c *Conn) Exec(ctx context.Context, cdb scsi.CDB, data []byte, outbound boo
 			c.start(command)
 		}
 	})
-	reply, err := engine.Await(ctx, c.Endpoint, c.replies)
+	reply, err := c.Endpoint.Await(ctx, c.replies)
 	return reply.result, reply.moved, err
 }

@@ -147,7 +147,7 @@ func (c *Conn) Logout(ctx context.Context) {
 			c.Transport.Logout()
 		}
 	}))
-	_, _ = engine.Await[struct{}](ctx, c.Endpoint, nil) // it returns only the cause of the end
+	_, _ = c.Endpoint.Await[struct{}](ctx, nil) // it returns only the cause of the end
 }
 
 // Fence implements initiator.Fencer: a target ends a session before it accepts another from the same port.

@@ -81,7 +81,7 @@ func (b *binding) Dial(ctx context.Context, c *scsihost.Conn, l scsihost.Login) 
 	}
 	ch := &channel{Conn: c}
 	_, granted, err := l.Vector.Dial(ctx, l.Route, engine.Options{
-		Params:    rdma.Params{PrivateData: srp.Marshal(login), ReadsIn: scsihost.Depth},
+		PrivateData: srp.Marshal(login), ReadsIn: scsihost.Depth,
 		SendDepth: 2 * receives, ReceiveDepth: receives, ReceiveSize: maxResponse, Realm: l.Realm,
 		Attach: func(conn *engine.Conn) engine.Handler {
 			c.Endpoint, c.RDMA, c.Transport = &conn.Endpoint, conn, ch

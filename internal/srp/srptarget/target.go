@@ -74,7 +74,7 @@ func (s *server) accept(in *engine.Incoming) {
 		accept.Flags, c.immediateOffset = srp.FlagImmediate, int(login.ImmediateOffset)
 	}
 	_, _ = in.Accept(engine.Options{ // the engine logs a failure
-		Params:    rdma.Params{PrivateData: srp.Marshal(accept), ReadsOut: in.Offer.ReadsIn},
+		PrivateData: srp.Marshal(accept), ReadsOut: in.Offer.ReadsIn,
 		SendDepth: 2 * credits, ReceiveDepth: credits, ReceiveSize: maxRequest,
 		Attach: func(conn *engine.Conn) engine.Handler {
 			c.Start(conn)

@@ -57,7 +57,7 @@ func login(flags uint8) srp.Login {
 func (h *host) dial(request []byte) (c *channel, err error) {
 	c = &channel{host: h, units: make(chan []byte, 16)}
 	c.conn, _, err = h.vector.Dial(h.Context(), h.route, engine.Options{
-		Params: rdma.Params{PrivateData: request, ReadsIn: 1}, SendDepth: 16, ReceiveDepth: 16, ReceiveSize: 256,
+		PrivateData: request, ReadsIn: 1, SendDepth: 16, ReceiveDepth: 16, ReceiveSize: 256,
 		Attach: func(*engine.Conn) engine.Handler { return c },
 	})
 	return c, err
